@@ -1,0 +1,32 @@
+"""The `dpengine` command."""
+
+import sys
+from argparse import ArgumentParser
+from collections.abc import Sequence
+
+from dpengine import __version__
+from dpengine.errors import UsageError
+from dpengine.kitti.commands import add_commands
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = ArgumentParser("dpengine", description="Train on all of a machine's GPUs.")
+    parser.add_argument("--version", action="version", version=__version__)
+    topics = parser.add_subparsers(required=True, metavar="TOPIC")
+    add_commands(topics.add_parser("kitti", help="LiDAR segmentation on SemanticKITTI"))
+    args = parser.parse_args(argv)
+    try:
+        args.run(args)
+    except (UsageError, OSError) as error:
+        # A loader's worker puts its whole traceback in front of the message.
+        message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
+        print(f"dpengine: error: {message}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("dpengine: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

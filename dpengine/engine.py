@@ -1,0 +1,186 @@
+"""The Engine: the public face of training, evaluation and prediction."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from dpengine.errors import UsageError, require_positive
+from dpengine.hooks.defaults import assemble
+from dpengine.parallel.devices import Devices, resolve_devices
+from dpengine.parallel.replicas import Replicas
+from dpengine.training import checkpoint, inference
+from dpengine.training import run_dir as folders
+from dpengine.training.console import say
+from dpengine.training.executor import Executor
+from dpengine.training.history import History
+from dpengine.training.hook_list import HookList
+from dpengine.training.loaders import is_one_shot, require_loader
+from dpengine.training.loop import Fit
+from dpengine.training.optimization import Optimization, Optimizers, Schedulers
+from dpengine.training.run import Run
+from dpengine.training.steps import Learner, Step, default_prediction, default_step, on_model
+
+PathLike = str | os.PathLike[str]
+
+
+class Engine:
+    """Trains `model` on several devices from this one process.
+
+    Args:
+        model: Moved to the first device and trained in place.
+        devices: Such as `[0, 1]`, `"0,1"` or `["cpu", "cpu"]`. None: every GPU, else the CPU.
+        step: `step(replica, batch)` returns a loss, a mapping with "loss", or None to skip the
+            batch. Without it, a mapping batch calls `model(**batch)`.
+        loss: A criterion, for `(input, target)` batches.
+        optimizer: One or several, over the model's parameters. The default is AdamW.
+        scheduler: One or several, stepped after each update, or a function
+            `(optimizer, total_steps) -> scheduler`.
+        batches_per_step: Loader batches in one update; by default one per device. More than that
+            are accumulated.
+        split: Scatter each batch over the devices. `batches_per_step` then defaults to 1.
+        precision: "fp32" leaves dtypes alone; "bf16" runs the step under autocast.
+        clip_norm: The largest norm of the summed gradient.
+        seed: For torch, numpy and `random` during `fit`. The default is `torch.initial_seed()`.
+        run_dir: For logs and checkpoints. None: a new folder under runs/. False: write nothing.
+        hooks: Each replaces the default hook of its type.
+        default_hooks: False leaves out the progress bar, TensorBoard and checkpoints.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        devices: Devices = None,
+        *,
+        step: Step | None = None,
+        loss: Callable[..., Any] | None = None,
+        optimizer: Optimizers = None,
+        scheduler: Schedulers = None,
+        batches_per_step: int | None = None,
+        split: bool = False,
+        precision: str = "fp32",
+        clip_norm: float | None = None,
+        seed: int | None = None,
+        run_dir: PathLike | Literal[False] | None = None,
+        hooks: Iterable[object] = (),
+        default_hooks: bool = True,
+    ) -> None:
+        _check_arguments(model, step, loss)
+        require_positive("batches_per_step", batches_per_step)
+        self.model = model
+        self.devices = resolve_devices(devices)
+        learner = Learner(model, loss)
+        self._run = Run(
+            Executor(Replicas(learner, self.devices), split, precision),
+            default_step if step is None else on_model(step),
+            Optimization(learner, optimizer, scheduler, clip_norm),
+            HookList(assemble(hooks, default_hooks)),
+            batches_per_step,
+            torch.initial_seed() if seed is None else int(seed),
+        )
+        self._run.directory = Path(run_dir).expanduser().absolute() if run_dir else None
+        self._wants_default_dir = run_dir is None
+        self._owns_dir = False
+        learner.to(self.devices[0])
+
+    @property
+    def run_dir(self) -> Path | None:
+        """Where the run is written. A default folder exists from the first `fit` on."""
+        return self._run.directory
+
+    def fit(
+        self,
+        loader: Iterable[Any],
+        val_loader: Iterable[Any] | None = None,
+        epochs: int | None = None,
+        steps: int | None = None,
+        resume: bool | PathLike = False,
+    ) -> History:
+        """Train until the run has made `epochs` or `steps` in all; with neither, one more epoch.
+
+        `resume=True` first loads the run folder's last checkpoint; a path loads that one.
+        """
+        require_loader(loader, "The loader")
+        if val_loader is not None:
+            require_loader(val_loader, "val_loader")
+            if is_one_shot(val_loader):
+                raise UsageError("val_loader is read many times. Pass a DataLoader or a list.")
+        require_positive("epochs", epochs)
+        require_positive("steps", steps)
+        if resume:
+            self._resume(resume)
+        fit = Fit(self._run, loader, epochs, steps)
+        if fit.is_complete:
+            say(f"Nothing to train: the run is at step {self._run.step}, epoch {self._run.epoch}")
+        else:
+            self._claim_run_dir()
+            fit.execute(val_loader)
+        return self._run.history
+
+    def evaluate(self, loader: Iterable[Any], step: Step | None = None) -> dict[str, Any]:
+        """What the step reports, merged over every batch, in eval mode and without gradients."""
+        require_loader(loader, "The loader")
+        return self._run.evaluate(loader, step)
+
+    def predict(self, loader: Iterable[Any], step: Step | None = None) -> Iterator[Any]:
+        """Lazily, one output per batch: in loader order, detached and on the CPU."""
+        require_loader(loader, "The loader")
+        own_step = default_prediction if step is None else on_model(step)
+        return inference.predict(self._run.executor, loader, own_step)
+
+    def save(self, path: PathLike) -> None:
+        """Write a checkpoint of the run as it stands."""
+        self._run.save(Path(path).expanduser())
+
+    def load(self, path: PathLike) -> None:
+        """Return to a checkpoint: "last", "best" or a file. A later `fit` continues from it."""
+        if path in ("last", "best"):
+            if self.run_dir is None:
+                raise UsageError(f"load({path!r}) needs a run folder. Pass run_dir= to the Engine.")
+            path = checkpoint.path_in(self.run_dir, str(path))
+        path = Path(path).expanduser().absolute()
+        self._run.load(path)
+        if self.run_dir is not None and path.resolve().is_relative_to(self.run_dir.resolve()):
+            self._owns_dir = True
+
+    def _resume(self, source: Literal[True] | PathLike) -> None:
+        if source is True:
+            if self.run_dir is None or self._wants_default_dir:
+                raise UsageError("resume=True needs a run to resume. Pass run_dir= to the Engine.")
+            saved = [n for n in ("last", "best") if checkpoint.path_in(self.run_dir, n).exists()]
+            if not saved:
+                say(f"No checkpoint in {self.run_dir}: starting fresh")
+                self._owns_dir = True
+                return
+            source = saved[0]
+        self.load(source)
+        say(f"Resuming from step {self._run.step}")
+
+    def _claim_run_dir(self) -> None:
+        if self.run_dir is not None:
+            if not self._owns_dir and folders.holds_a_run(self.run_dir):
+                raise UsageError(
+                    f"{self.run_dir} already holds a run. Choose another run_dir, or continue "
+                    "that one with fit(..., resume=True)."
+                )
+            folders.create(self.run_dir)
+        elif self._wants_default_dir:
+            self._run.directory = folders.create_default()
+        self._owns_dir = True
+
+
+def _check_arguments(model: object, step: object, loss: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"model must be a torch.nn.Module instance, not {model!r}.")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        raise UsageError(f"The Engine replaces {type(model).__name__}. Pass model.module.")
+    if step is not None and loss is not None:
+        raise UsageError(
+            "Pass step= or loss=, not both. In a step, dp.counted(criterion, output, target) "
+            "does what loss= does."
+        )
+    if loss is not None and (isinstance(loss, type) or not callable(loss)):
+        raise UsageError(f"loss must be a criterion, such as torch.nn.MSELoss(), not {loss!r}.")

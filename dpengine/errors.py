@@ -1,0 +1,11 @@
+"""The one exception type of dpengine's own."""
+
+
+class UsageError(ValueError):
+    """An argument, a batch or a file is wrong. The message names the cause and the fix."""
+
+
+def require_positive(name: str, value: object) -> None:
+    """Refuse anything but None or a whole number above zero."""
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
+        raise UsageError(f"{name} must be a whole number above zero, not {value!r}.")

@@ -1,0 +1,73 @@
+"""Showing how a run is going."""
+
+import sys
+import time
+from numbers import Real
+
+from tqdm import tqdm
+
+from dpengine.training.console import say
+from dpengine.training.state import State
+from dpengine.training.trigger import Trigger
+
+
+class Progress:
+    """A bar with the loss, the rate and the time left.
+
+    Where standard error is not a terminal or a notebook, it prints a plain line at the interval.
+    """
+
+    def __init__(self, every: str = "15 s") -> None:
+        self._trigger = Trigger(every)
+
+    def on_fit_start(self, state: State) -> None:
+        self._trigger.start()
+        self._started = time.monotonic()
+        self._first_step = self._printed_step = state.step
+        self._loss = ""
+        self._plain = not (sys.stderr.isatty() or "ipykernel" in sys.modules)
+        self._bar = state.cleanup.enter_context(
+            tqdm(
+                total=state.total_steps,
+                initial=state.step,
+                unit="step",
+                dynamic_ncols=True,
+                disable=self._plain,
+            )
+        )
+
+    def on_step_end(self, state: State) -> None:
+        if "loss" in state.values:
+            self._loss = f"loss {state.values['loss']:.4g}"
+        if not self._plain:
+            self._bar.set_description_str(f"epoch {state.epoch + 1}", refresh=False)
+            self._bar.set_postfix_str(self._loss, refresh=False)
+            self._bar.update()
+        elif self._trigger.after_step(state.step) or state.step == self._first_step + 1:
+            self._print_line(state)
+
+    def on_epoch_end(self, state: State) -> None:
+        if self._trigger.after_epoch(state.epoch):
+            self._print_line(state)
+
+    def on_evaluation(self, state: State) -> None:
+        # Scores with a slash, such as one per class, would not fit on a line.
+        numbers = {name: score for name, score in state.scores.items() if isinstance(score, Real)}
+        shown = [name for name in numbers if "/" not in name] or list(numbers)
+        scores = ", ".join(f"{name} {numbers[name]:.4g}" for name in shown)
+        say(f"Validation at step {state.step}: {scores}")
+
+    def on_fit_end(self, state: State) -> None:
+        self._print_line(state)
+
+    def _print_line(self, state: State) -> None:
+        if not self._plain or self._printed_step == state.step:
+            return
+        self._printed_step = state.step
+        rate = (state.step - self._first_step) / max(time.monotonic() - self._started, 1e-9)
+        parts = [f"step {state.step}", self._loss, f"{rate:.2f} steps/s"]
+        if state.total_steps is not None:
+            left = max(0, state.total_steps - state.step) / rate
+            parts[0] += f"/{state.total_steps}"
+            parts.append(f"{tqdm.format_interval(left)} left")
+        say(", ".join(filter(None, parts)))

@@ -1,0 +1,56 @@
+"""Synthetic scans in SemanticKITTI's format, since the data set itself can't be shipped."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpengine.errors import UsageError
+from dpengine.kitti import lidar
+from dpengine.kitti.files import write_labels
+from dpengine.kitti.folders import SPLITS, SYNTHETIC_NOTE
+from dpengine.kitti.labels import CLASSES, IGNORED
+from dpengine.kitti.street import street
+
+_RANGE = 50.0
+_REMISSION = np.random.default_rng(0).permutation(np.linspace(0.1, 0.8, len(CLASSES)))
+
+
+def write_synthetic(
+    out: str | os.PathLike[str], scans: int = 4, *, beams: int = 32, columns: int = 720
+) -> int:
+    """Write `scans` synthetic scans for each of the 22 sequences, and return how many in all.
+
+    As in the real data, the test sequences get no labels. The same arguments give the same files.
+    """
+    root = Path(out)
+    if (root / "sequences").exists() and not (root / SYNTHETIC_NOTE).exists():
+        raise UsageError(f"{root} holds sequences that aren't synthetic. Choose another folder.")
+    root.mkdir(parents=True, exist_ok=True)
+    (root / SYNTHETIC_NOTE).write_text("Synthetic scans made by dpengine. Not SemanticKITTI.\n")
+    directions = lidar.rays(beams, columns)
+    sequences = [sequence for split in SPLITS.values() for sequence in split]
+    for sequence in sequences:
+        folder = root / "sequences" / f"{sequence:02}"
+        (folder / "velodyne").mkdir(parents=True, exist_ok=True)
+        for frame in range(scans):
+            points, classes = _scan(directions, np.random.default_rng([sequence, frame]))
+            (folder / "velodyne" / f"{frame:06}.bin").write_bytes(points.tobytes())
+            if sequence not in SPLITS["test"]:
+                write_labels(folder / "labels" / f"{frame:06}.label", classes)
+    return scans * len(sequences)
+
+
+def _scan(
+    directions: lidar.Floats, rng: np.random.Generator
+) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    solids = street(rng)
+    distances, which = lidar.cast(directions, solids)
+    returned = distances < _RANGE
+    classes = np.array([CLASSES.index(solid.label) for solid in solids])[which[returned]]
+    roughness = np.where(classes == CLASSES.index("vegetation"), 0.25, 0.02)
+    positions = directions[returned] * rng.normal(distances[returned], roughness)[:, None]
+    remission = rng.normal(_REMISSION[classes], 0.1).clip(0, 1)
+    classes[rng.random(len(classes)) < 0.02] = IGNORED
+    return np.column_stack([positions, remission]).astype("<f4"), classes

@@ -1,0 +1,30 @@
+"""Putting a nested batch on a device."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from dpengine.parallel.containers import entries, rebuild
+from dpengine.parallel.markers import Marker
+from dpengine.parallel.registry import batch_type_of
+from dpengine.parallel.transfer import to_device
+
+
+def move(value: Any, device: torch.device) -> Any:
+    """The value on `device`, without markers, in containers that no other replica holds."""
+    if isinstance(value, Marker):
+        return move(value.value, device)
+    if batch_type := batch_type_of(value):
+        return batch_type.move(value, device)
+    if isinstance(value, Tensor):
+        return to_device(value, device)
+    if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
+        return value.to(device)
+    if (contents := entries(value)) is not None:
+        return rebuild(value, {key: move(item, device) for key, item in contents.items()})
+    if callable(getattr(value, "to", None)) and not isinstance(value, nn.Module | type):
+        return copy.copy(value).to(device)  # some move themselves in place
+    return value

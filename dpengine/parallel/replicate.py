@@ -1,0 +1,89 @@
+"""`replicate`: copies of a module whose gradients flow back to it."""
+
+from collections.abc import Sequence
+from functools import reduce as fold
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from dpengine.errors import UsageError
+from dpengine.parallel.devices import Devices, resolve_devices
+from dpengine.parallel.mirror import Mirror
+from dpengine.parallel.survey import Survey
+from dpengine.parallel.transfer import Broadcast, reduce, to_device
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def replicate(module: M, devices: Devices, detach: bool = False) -> list[M]:
+    """One replica of `module` per device, with the weights that it has now.
+
+    Gradients of the replicas' weights are summed into the module's own, unless `detach` is set.
+    Replicas on the module's device share its weights' storage, and if the first replica is there
+    it shares the buffers too, so BatchNorm statistics come from it. Replicate again after each
+    update: nothing refreshes a replica.
+    """
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"replicate needs a torch.nn.Module, not a {type(module).__name__}.")
+    survey = Survey(module)
+    rows, broadcast = allocate(survey, resolve_devices(devices), first_shares_buffers=True)
+    broadcast.run()
+    trainable = [index for index, tensor in enumerate(survey.tensors) if tensor.requires_grad]
+    if trainable and not detach and torch.is_grad_enabled():
+        copies = [row[index] for row in rows for index in trainable]
+        linked = iter(_Link.apply(copies, *(survey.tensors[index] for index in trainable)))
+        for row in rows:
+            for index in trainable:
+                row[index] = next(linked)
+    return [cast(M, Mirror(survey, row).model) for row in rows]
+
+
+def allocate(
+    survey: Survey, devices: Sequence[torch.device], first_shares_buffers: bool = False
+) -> tuple[list[list[Tensor]], Broadcast]:
+    """Each replica's stand-ins for the surveyed tensors, and the broadcast that fills them."""
+    rows: list[list[Tensor]] = [[] for _ in devices]
+    targets: list[list[Tensor]] = []
+    for tensor in survey.tensors:
+        targets.append([])
+        for index, (row, device) in enumerate(zip(rows, devices, strict=True)):
+            destination = survey.destination(tensor, device)
+            if shares_storage(tensor, destination, first_shares_buffers and index == 0):
+                row.append(tensor.detach())
+            else:
+                row.append(torch.empty_like(tensor, device=destination))
+                targets[-1].append(row[-1])
+    return rows, Broadcast(survey.tensors, targets)
+
+
+def shares_storage(tensor: Tensor, destination: torch.device, buffers_too: bool = False) -> bool:
+    """Weights are only read, so one device needs one copy. Forward may write anything else."""
+    return tensor.device == destination and (buffers_too or isinstance(tensor, nn.Parameter))
+
+
+class _Link(torch.autograd.Function):
+    """Makes finished copies, listed replica by replica, depend on their originals."""
+
+    @staticmethod
+    def forward(ctx: Any, copies: list[Tensor], *originals: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.devices = [original.device for original in originals]
+        return tuple(copies)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        count = len(ctx.devices)
+        addends = [
+            [grad for grad in grads[index::count] if grad is not None] for index in range(count)
+        ]
+        if torch.is_grad_enabled():  # a double backward needs a sum that is differentiable itself
+            return None, *map(_differentiable_sum, addends, ctx.devices)
+        # Autograd may still need the tensors that it passed in, and `reduce` overwrites its own.
+        return None, *reduce([[grad.clone() for grad in own] for own in addends], ctx.devices)
+
+
+def _differentiable_sum(addends: list[Tensor], device: torch.device) -> Tensor | None:
+    dense_first = sorted(addends, key=lambda addend: addend.is_sparse)
+    moved = [to_device(addend, device) for addend in dense_first]
+    return fold(torch.add, moved) if moved else None

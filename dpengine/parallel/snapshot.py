@@ -1,0 +1,54 @@
+"""Noticing cheaply that a module tree has been changed."""
+
+from collections.abc import Iterable
+from itertools import chain, starmap
+from operator import attrgetter, is_
+from typing import Any
+
+from torch import Tensor
+
+from dpengine.parallel.anatomy import COLLECTIONS, is_record, slot_value, slots
+
+_describe = attrgetter("requires_grad", "shape", "dtype", "device")
+
+
+class Snapshot:
+    """Which objects some containers and instances hold, and what kind each tensor is.
+
+    Tensor values are not watched: version counters miss `.data` edits and fused optimizers, so
+    values are copied every step regardless.
+    """
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self._tensors: list[Tensor] = []
+        self._containers: list[Any] = []
+        self._slots: list[tuple[Any, Any]] = []
+        for value in objects:
+            cls: type = type(value)
+            if isinstance(value, Tensor):
+                self._tensors.append(value)
+            elif isinstance(value, COLLECTIONS):
+                self._containers.append(value)
+            elif is_record(cls):
+                self._containers.append(getattr(value, "__dict__", {}))
+                self._slots += [(slot, value) for slot in slots(cls)]
+        # Most are empty hook tables, for which the length says it all.
+        self._filled = [container for container in self._containers if container]
+        self._dicts = [container for container in self._filled if isinstance(container, dict)]
+        self._lengths = list(map(len, self._containers))
+        self._descriptions = list(map(_describe, self._tensors))
+        self._contents = list(self._read_contents())
+
+    def is_current(self) -> bool:
+        return (
+            self._lengths == list(map(len, self._containers))
+            and all(map(is_, self._contents, self._read_contents()))
+            and self._descriptions == list(map(_describe, self._tensors))
+        )
+
+    def _read_contents(self) -> Iterable[Any]:
+        return chain(
+            chain.from_iterable(self._filled),
+            chain.from_iterable(map(dict.values, self._dicts)),
+            starmap(slot_value, self._slots),
+        )

@@ -1,0 +1,121 @@
+"""Moving tensors between devices: one copy, one to many, many to one, and back to the host."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpengine.parallel import cuda
+
+_Columns = dict[tuple[torch.device, ...], list[Sequence[Tensor]]]
+"""Counterparts of one tensor, grouped by the GPUs that they are on."""
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A differentiable copy, queued on the current stream; the tensor itself if already there."""
+    if tensor.device == device:
+        return tensor
+    # The host would read a non-blocking copy before it has arrived.
+    return cuda.pin(tensor, device).to(device, non_blocking=device.type != "cpu")
+
+
+class Broadcast:
+    """Copies each source into its targets, crossing to any one device once.
+
+    The routes are worked out here, so that repeating the copy every step costs little.
+    """
+
+    def __init__(self, sources: Sequence[Tensor], targets: Sequence[Sequence[Tensor]]) -> None:
+        self._coalesced: _Columns = defaultdict(list)
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        for source, its_targets in zip(sources, targets, strict=True):
+            first_on = {source.device: source}
+            for target in its_targets:
+                first_on.setdefault(target.device, target)
+            column = list(first_on.values())
+            if len(column) > 1 and cuda.can_coalesce(column):
+                self._coalesced[tuple(first_on)].append(column)
+            else:
+                self._copies += [(target, source) for target in column[1:]]
+            self._copies += [
+                (target, first_on[target.device])
+                for target in its_targets
+                if target is not first_on[target.device]
+            ]
+
+    def run(self) -> None:
+        with torch.no_grad():
+            for columns in self._coalesced.values():
+                cuda.broadcast(list(zip(*columns, strict=True)))
+            for target, source in self._copies:
+                target.copy_(source, non_blocking=not target.is_cpu)
+
+
+def reduce(
+    addends: Sequence[Sequence[Tensor | None]], destinations: Sequence[torch.device]
+) -> list[Tensor | None]:
+    """Sum each list of addends on its destination, overwriting them.
+
+    None adds nothing, and a list of only None sums to None: an optimizer leaves such a parameter
+    alone, whereas a zero gradient would let weight decay move it.
+    """
+    coalesced: _Columns = defaultdict(list)
+    sums: list[Tensor | None] = []
+    with torch.no_grad():
+        for its_addends, destination in zip(addends, destinations, strict=True):
+            subtotals: dict[torch.device, Tensor] = {}
+            for addend in its_addends:
+                if addend is not None:
+                    subtotals[addend.device] = _add(subtotals.get(addend.device), addend)
+            if not subtotals:
+                sums.append(None)
+                continue
+            nearest = destination if destination in subtotals else next(iter(subtotals))
+            total = to_device(subtotals.pop(nearest), destination)
+            column = [total, *subtotals.values()]
+            if subtotals and cuda.can_coalesce(column):
+                coalesced[destination, *subtotals].append(column)
+            else:
+                for subtotal in subtotals.values():
+                    total = _add(total, to_device(subtotal, destination))
+            sums.append(total)
+        for columns in coalesced.values():
+            cuda.reduce(list(zip(*columns, strict=True)))
+    return sums
+
+
+def _add(total: Tensor | None, addend: Tensor) -> Tensor:
+    if total is None:
+        return addend
+    if total.is_sparse and not addend.is_sparse:
+        return addend.add_(total)
+    return total.add_(addend)
+
+
+def read(values: Sequence[Any], via: torch.device) -> list[Any]:
+    """Bring values to the host with at most one wait, by joining them on `via` first.
+
+    0-d tensors become Python numbers, other tensors CPU tensors; anything else passes through.
+    """
+    results = list(values)
+    remote = {
+        index: value.detach()
+        for index, value in enumerate(values)
+        if isinstance(value, Tensor) and not value.is_cpu
+    }
+    if remote:
+        # As bytes, tensors of any dtypes join without losing a digit.
+        parts = [to_device(_as_bytes(value), via) for value in remote.values()]
+        chunks = torch.cat(parts).cpu().split([len(part) for part in parts])
+        for (index, value), chunk in zip(remote.items(), chunks, strict=True):
+            results[index] = chunk.clone().view(value.dtype).view(value.shape)
+    return [
+        value.item() if isinstance(value, Tensor) and value.ndim == 0 else value
+        for value in results
+    ]
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)

@@ -1,0 +1,88 @@
+"""Real MinkowskiEngine: importing it, and building its tensors safely on a replica's thread."""
+
+import collections
+import collections.abc
+import importlib
+import sys
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpengine.errors import UsageError
+from dpengine.parallel.transfer import to_device
+from dpengine.sparse.batching import register_sparse_type
+
+_this_thread = threading.local()
+
+
+def import_minkowski() -> Any:
+    """The MinkowskiEngine module. Its last release can't import itself on Python 3.10 or later."""
+    needs_alias = "MinkowskiEngine" not in sys.modules and not hasattr(collections, "Sequence")
+    if needs_alias:
+        vars(collections)["Sequence"] = collections.abc.Sequence
+    try:
+        return importlib.import_module("MinkowskiEngine")
+    except ImportError as error:
+        raise UsageError(
+            f"MinkowskiEngine can't be imported ({error}). Build it for this torch (in a dpengine "
+            "checkout, `make minkowski` builds it for the CPU), or use the built-in back end."
+        ) from error
+    finally:
+        if needs_alias:
+            del vars(collections)["Sequence"]
+
+
+def sparse_tensor(features: Tensor, coordinates: Tensor, tensor_stride: Any = 1) -> Any:
+    """An `ME.SparseTensor` with a coordinate manager of its own.
+
+    Left to itself, ME may use a manager that all threads share without a lock, and gives the
+    thread every core.
+    """
+    if not len(coordinates):
+        raise UsageError("MinkowskiEngine can crash on an empty cloud. Leave such batches out.")
+    me = import_minkowski()
+    manager = me.CoordinateManager(
+        D=coordinates.shape[1] - 1,
+        num_threads=torch.get_num_threads(),
+        coordinate_map_type=getattr(me.CoordinateMapType, "CUDA" if features.is_cuda else "CPU"),
+    )
+    coordinates = to_device(coordinates.int(), features.device).contiguous()
+    return me.SparseTensor(features, coordinates, tensor_stride, coordinate_manager=manager)
+
+
+def _move(x: Any, device: torch.device) -> Any:
+    """ME's tensors have no `to`, so build it anew.
+
+    Tensors on the same coordinates, such as an input and its target, must stay so to be combined.
+    The latest copy is remembered, weakly, for the others to join.
+    """
+    features = to_device(x.F, device)
+    sibling = getattr(_this_thread, "latest", lambda: None)()
+    origin = (x.coordinate_manager, x.coordinate_map_key, device)
+    if sibling is not None and sibling.dpengine_origin == origin:
+        return type(sibling)(
+            features,
+            coordinate_map_key=sibling.coordinate_map_key,
+            coordinate_manager=sibling.coordinate_manager,
+        )
+    moved = sparse_tensor(features, x.C, x.tensor_stride)
+    if hasattr(x, "unique_index"):  # labels follow the maps of the rows that the user gave
+        moved.unique_index = to_device(x.unique_index, device)
+        moved.inverse_mapping = to_device(x.inverse_mapping, device)
+    moved.dpengine_origin = origin
+    _this_thread.latest = weakref.ref(moved)
+    return moved
+
+
+# ME puts its own folder on sys.path, so the class goes by either name.
+for _name in ("MinkowskiSparseTensor", "MinkowskiEngine.MinkowskiSparseTensor"):
+    register_sparse_type(
+        f"{_name}.SparseTensor",
+        move=_move,
+        build=lambda like, features, coordinates: sparse_tensor(
+            features, coordinates, like.tensor_stride
+        ),
+    )

@@ -1,0 +1,128 @@
+"""The built-in sparse tensor."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from dpengine.errors import UsageError
+from dpengine.parallel.transfer import to_device
+from dpengine.sparse.batching import register_sparse_type
+from dpengine.sparse.grid import Grid
+from dpengine.sparse.keys import distinct_rows
+
+
+class SparseTensor:
+    """A row of features for each integer coordinate row (cloud, x, y, z).
+
+    Rows keep their order. Of rows with the same coordinates only the first is kept, as in
+    MinkowskiEngine: `unique_index` lists the kept rows, and `inverse_mapping` gives each given
+    row's place among them. Both are None if there were no duplicates.
+    """
+
+    def __init__(self, features: Tensor, coordinates: Tensor, tensor_stride: int = 1) -> None:
+        require_rows(features, coordinates)
+        coordinates = to_device(coordinates.int(), features.device)
+        if tensor_stride != 1 and (coordinates[:, 1:] % tensor_stride).any():
+            raise UsageError(f"At stride {tensor_stride}, coordinates must be multiples of it.")
+        self.unique_index: Tensor | None = None
+        self.inverse_mapping: Tensor | None = None
+        first, inverse = distinct_rows(coordinates)
+        if len(first) < len(coordinates):
+            self.unique_index, order = first.sort()
+            self.inverse_mapping = order.argsort()[inverse]
+            features, coordinates = features[self.unique_index], coordinates[self.unique_index]
+        self.features = features
+        self.grid = Grid.of(coordinates, tensor_stride)
+
+    @property
+    def coordinates(self) -> Tensor:
+        return self.grid.coordinates
+
+    @property
+    def tensor_stride(self) -> int:
+        return self.grid.stride
+
+    @property
+    def F(self) -> Tensor:  # noqa: N802
+        """The features, by MinkowskiEngine's name."""
+        return self.features
+
+    @property
+    def C(self) -> Tensor:  # noqa: N802
+        """The coordinates, by MinkowskiEngine's name."""
+        return self.coordinates
+
+    def with_features(self, features: Tensor, grid: Grid | None = None) -> "SparseTensor":
+        """Other features on the same coordinates, sharing the maps that were built for them."""
+        result = copy.copy(self)
+        result.features, result.grid = features, grid or self.grid
+        result.unique_index = result.inverse_mapping = None
+        return result
+
+    def to(self, device: torch.device | str) -> "SparseTensor":
+        features = to_device(self.features, torch.device(device))
+        if features.device == self.features.device:
+            return self
+        result = self.with_features(
+            features, Grid.of(to_device(self.coordinates, features.device), self.tensor_stride)
+        )
+        if self.unique_index is not None and self.inverse_mapping is not None:
+            result.unique_index = to_device(self.unique_index, features.device)
+            result.inverse_mapping = to_device(self.inverse_mapping, features.device)
+        return result
+
+    def __add__(self, other: "SparseTensor") -> "SparseTensor":
+        _require_same_coordinates(self, other)
+        return self.with_features(self.features + other.features)
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def __repr__(self) -> str:
+        rows, channels = self.features.shape
+        return f"SparseTensor({rows} rows, {channels} channels, stride {self.tensor_stride})"
+
+
+def cat(first: SparseTensor, *others: SparseTensor) -> SparseTensor:
+    """Join the channels of tensors on the same coordinates."""
+    for other in others:
+        _require_same_coordinates(first, other)
+    return first.with_features(torch.cat([x.features for x in (first, *others)], dim=1))
+
+
+def require_rows(features: Tensor, coordinates: Tensor) -> None:
+    if coordinates.is_floating_point() or coordinates.ndim != 2 or coordinates.shape[1] != 4:
+        raise UsageError(
+            f"Coordinates must be integer rows of (cloud, x, y, z), not {coordinates.dtype} of "
+            f"shape {tuple(coordinates.shape)}. Features come first, then coordinates; "
+            "voxelize() and batch_coordinates() make them from points."
+        )
+    if features.ndim != 2 or len(features) != len(coordinates):
+        raise UsageError(
+            f"{len(coordinates)} coordinates need features of shape ({len(coordinates)}, "
+            f"channels), not {tuple(features.shape)}."
+        )
+    if coordinates.dtype == torch.int64 and not torch.equal(coordinates, coordinates.int().long()):
+        raise UsageError("Coordinates must fit in 32 bits. Centre the cloud, or use larger voxels.")
+
+
+def _require_same_coordinates(x: SparseTensor, y: SparseTensor) -> None:
+    if x.coordinates is not y.coordinates and not torch.equal(x.coordinates, y.coordinates):
+        raise UsageError(f"{x} and {y} have different coordinates. Combine tensors of one level.")
+
+
+def _move(x: SparseTensor, device: torch.device) -> SparseTensor:
+    moved = copy.copy(x.to(device))
+    # Maps are cached on the grid, and a batch that the loader keeps must not keep them too.
+    moved.grid = Grid.of(moved.coordinates, moved.tensor_stride)
+    return moved
+
+
+register_sparse_type(
+    SparseTensor,
+    move=_move,
+    build=lambda like, features, coordinates: SparseTensor(
+        features, coordinates, like.tensor_stride
+    ),
+)

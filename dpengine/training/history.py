@@ -1,0 +1,55 @@
+"""Every number that a run has logged."""
+
+from array import array
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+
+class History(Mapping[str, list[float]]):
+    """Values by tag: `history["train/loss"]` lists them, `history.steps(tag)` says when."""
+
+    def __init__(self) -> None:
+        self._series: dict[str, tuple[array[int], array[float]]] = {}
+
+    def __getitem__(self, tag: str) -> list[float]:
+        return self._series[tag][1].tolist()
+
+    def __contains__(self, tag: object) -> bool:
+        return tag in self._series
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._series)
+
+    def __len__(self) -> int:
+        return len(self._series)
+
+    def __repr__(self) -> str:
+        last = ", ".join(f"{tag}={values[-1]:.4g}" for tag, (_, values) in self._series.items())
+        return f"History({last})"
+
+    def steps(self, tag: str) -> list[int]:
+        return self._series[tag][0].tolist()
+
+    def record(self, tag: str, step: int, value: float) -> None:
+        if tag not in self._series:
+            self._series[tag] = (array("q"), array("d"))
+        steps, values = self._series[tag]
+        values.append(value)
+        steps.append(step)
+
+    def state_dict(self) -> dict[str, tuple[Tensor, Tensor]]:
+        return {
+            tag: (
+                torch.frombuffer(steps, dtype=torch.int64).clone(),
+                torch.frombuffer(values, dtype=torch.float64).clone(),
+            )
+            for tag, (steps, values) in self._series.items()
+        }
+
+    def load_state_dict(self, state: dict[str, tuple[Tensor, Tensor]]) -> None:
+        self._series = {
+            tag: (array("q", steps.tolist()), array("d", values.tolist()))
+            for tag, (steps, values) in state.items()
+        }

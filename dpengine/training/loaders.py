@@ -1,0 +1,68 @@
+"""What can be asked of a loader, which may be any iterable of batches."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+from dpengine.errors import UsageError, require_positive
+
+
+class Capped:
+    """A loader whose every pass ends after at most `batches` batches."""
+
+    def __init__(self, loader: Iterable[Any], batches: int) -> None:
+        require_loader(loader, "loader")
+        require_positive("batches", batches)
+        self.loader = loader
+        self.batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(self.loader, self.batches)
+
+    def __len__(self) -> int:
+        """For a loader without a length, the most that a pass can have."""
+        length = length_of(self.loader)
+        return self.batches if length is None else min(length, self.batches)
+
+    def set_epoch(self, epoch: int) -> None:
+        set_epoch(self.loader, epoch)
+
+
+def require_loader(loader: Any, name: str) -> None:
+    if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
+        raise UsageError(
+            f"{name} is a Dataset, which gives samples and not batches. Wrap it: "
+            "torch.utils.data.DataLoader(dataset, batch_size=...)."
+        )
+    if isinstance(loader, Tensor | Mapping | str) or not isinstance(loader, Iterable):
+        raise UsageError(
+            f"{name} must be an iterable of batches, such as a DataLoader or a list, not a "
+            f"{type(loader).__name__}. For a single batch, pass [batch]."
+        )
+    if length_of(loader) == 0:
+        raise UsageError(
+            f"{name} is empty. Check that its data set found samples, and that drop_last isn't "
+            "discarding its only batch."
+        )
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def is_one_shot(loader: Any) -> bool:
+    return isinstance(loader, Iterator)
+
+
+def set_epoch(loader: Any, epoch: int) -> None:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = [getattr(owner, "sampler", None) for owner in (loader, batch_sampler)]
+    for part in {id(part): part for part in (loader, batch_sampler, *samplers)}.values():
+        if part is not None and hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)

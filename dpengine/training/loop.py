@@ -1,0 +1,110 @@
+"""The training loop."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from dpengine.errors import UsageError
+from dpengine.training.console import plural, say
+from dpengine.training.gradients import Gradients
+from dpengine.training.loaders import is_one_shot, length_of
+from dpengine.training.run import Run
+from dpengine.training.state import State
+
+
+class Fit:
+    """One call of `fit`. Making it checks the request; nothing is written until `execute`."""
+
+    def __init__(
+        self, run: Run, loader: Iterable[Any], epochs: int | None, steps: int | None
+    ) -> None:
+        if epochs is None and steps is None:
+            epochs = run.epoch + 1
+        if epochs is not None and epochs - run.epoch > 1 and is_one_shot(loader):
+            raise UsageError(
+                "The loader is an iterator, which can be read only once, so it can't last "
+                f"{epochs} epochs. Pass a DataLoader or a list."
+            )
+        self._run, self._loader = run, loader
+        self._epochs = math.inf if epochs is None else epochs
+        self._steps = math.inf if steps is None else steps
+        self._gradients = Gradients(run.executor, run.training_step)
+        self._steps_per_epoch: int | None = None
+        self._total_steps = steps
+        if (length := length_of(loader)) is not None:
+            self._steps_per_epoch = math.ceil(length / run.batches_per_step)
+            if epochs is not None:
+                this_epoch = math.ceil(max(0, length - run.feed.position) / run.batches_per_step)
+                left = this_epoch + (epochs - run.epoch - 1) * self._steps_per_epoch
+                self._total_steps = int(min(self._steps, run.step + left))
+
+    @property
+    def is_complete(self) -> bool:
+        return self._run.step >= self._steps or self._run.epoch >= self._epochs
+
+    def execute(self, val_loader: Iterable[Any] | None) -> None:
+        run = self._run
+        run.optimization.prepare(self._total_steps)
+        run.feed.use(self._loader)
+        # A model in eval mode as a whole was just loaded. Single layers in it are meant to be.
+        if not run.learner.model.training:
+            run.learner.train()
+        self._announce()
+        state = State(run, val_loader, self._steps_per_epoch, self._total_steps)
+        with run.own_randomness(), state.cleanup:
+            try:
+                self._loop(state)
+            except BaseException as error:
+                run.feed.drop_iterator()
+                error.add_note(f"The run had completed {plural(run.step, 'step')}.")
+                raise
+
+    def _loop(self, state: State) -> None:
+        run, first_step = self._run, self._run.step
+        ran_dry = False
+        run.hooks.call("on_fit_start", state)
+        while not (self.is_complete or state.stopping or ran_dry):
+            batches, epoch_ended = run.feed.take(run.batches_per_step, run.epoch)
+            ran_dry = not batches and not run.feed.position
+            if batches:
+                self._step(batches, state)
+            if epoch_ended and not ran_dry:
+                run.feed.end_epoch()
+                run.epoch += 1
+                run.hooks.call("on_epoch_end", state)
+        if not ran_dry or run.step > first_step:  # what was learnt is saved before any error
+            run.hooks.call("on_fit_end", state)
+        if ran_dry:
+            raise UsageError(
+                f"The loader is empty in epoch {run.epoch + 1}. Check that its data set has "
+                "samples. An iterator can be read only once: pass a DataLoader or a list."
+            )
+
+    def _step(self, batches: list[Any], state: State) -> None:
+        run = self._run
+        run.hooks.call("on_step_start", state)
+        state.values, counted = self._gradients.compute(batches)
+        state.skipped = not counted
+        if counted:
+            run.hooks.call("on_gradients", state)
+            run.optimization.update()
+        run.feed.advance(len(batches))
+        run.step += 1
+        state.log_all("train", state.values)
+        run.hooks.call("on_step_end", state)
+
+    def _announce(self) -> None:
+        run, devices = self._run, self._run.executor.replicas.devices
+        batches = plural(run.batches_per_step, "batch", "es")
+        per_epoch = self._steps_per_epoch
+        say(
+            f"Training on {', '.join(map(str, devices))} in {run.executor.precision}: "
+            f"{batches} a step{', split over the devices' if run.executor.split else ''}, "
+            f"{plural(per_epoch, 'step') if per_epoch else 'an unknown number of steps'} an epoch"
+        )
+        if not run.executor.split and run.batches_per_step < len(devices):
+            say(f"With {batches} a step some devices are idle: raise it, or pass split=True")
+        if frozen := sum(not module.training for module in run.learner.model.modules()):
+            say(f"Left in eval mode: {plural(frozen, 'module')}. Call model.train() to change that")
+        if run.directory:
+            say(f"Run folder: {run.directory}")

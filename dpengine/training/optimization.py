@@ -1,0 +1,169 @@
+"""From the summed gradient to new weights: clipping, optimizers and schedulers."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from dpengine.errors import UsageError
+from dpengine.training.console import say
+
+Optimizers = Optimizer | Sequence[Optimizer] | None
+Schedulers = LRScheduler | Sequence[LRScheduler] | Callable[[Optimizer, int], LRScheduler] | None
+
+
+class Optimization:
+    def __init__(
+        self,
+        learner: nn.Module,
+        optimizer: Optimizers,
+        scheduler: Schedulers,
+        clip_norm: float | None,
+    ) -> None:
+        if clip_norm is not None and not clip_norm > 0:
+            raise UsageError(f"clip_norm must be above zero, or None, not {clip_norm!r}.")
+        self._learner = learner
+        self._clip_norm = clip_norm
+        self._make_scheduler = scheduler if callable(scheduler) else None
+        self.optimizers: list[Optimizer] = _listed(optimizer)
+        self.schedulers: list[LRScheduler] = [] if callable(scheduler) else _listed(scheduler)
+        self._check_types()
+        self._updates = 0
+        self._scheduled_steps: int | None = None
+        self._unscheduled_rates: list[Any] = []
+        self._loaded: dict[str, Any] | None = None
+
+    def prepare(self, total_steps: int | None) -> None:
+        """Get ready for a `fit`, after which the run will have made `total_steps`."""
+        if not self.optimizers:
+            self.optimizers = [self._default_optimizer()]
+        self._require_own_parameters()
+        if self._make_scheduler and not self._unscheduled_rates:
+            self._unscheduled_rates = [_copied(group["lr"]) for group in self._groups()]
+        self._apply_loaded()
+        if self._make_scheduler and (self._scheduled_steps != total_steps or not self.schedulers):
+            self._schedule(self._make_scheduler, total_steps)
+
+    def update(self) -> None:
+        if self._clip_norm is not None:
+            self._clip(self._clip_norm)
+        for optimizer in self.optimizers:
+            optimizer.step()
+        for scheduler in self.schedulers:
+            scheduler.step()
+        self._updates += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        own_schedulers = [] if self._make_scheduler else self.schedulers
+        return self._loaded or {
+            "updates": self._updates,
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "schedulers": [scheduler.state_dict() for scheduler in own_schedulers],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes effect at the next `fit`: an engine that only evaluates has no optimizer."""
+        self._loaded = state
+
+    def _apply_loaded(self) -> None:
+        if self._loaded is None:
+            return
+        if self._make_scheduler:
+            self.schedulers = []  # made again, and stepped to where the run was
+        parts: dict[str, Sequence[Any]] = {
+            "optimizers": self.optimizers,
+            "schedulers": self.schedulers,
+        }
+        for name, own in parts.items():
+            saved = self._loaded[name]
+            if saved and len(saved) != len(own):
+                raise UsageError(
+                    f"The checkpoint has {len(saved)} {name} but the Engine has {len(own)}. "
+                    "Build the Engine as it was when the checkpoint was saved."
+                )
+            for part, state in zip(own, saved, strict=False):
+                part.load_state_dict(state)
+        self._updates = self._loaded["updates"]
+        self._loaded = None
+
+    def _schedule(self, make: Callable[..., LRScheduler], total_steps: int | None) -> None:
+        """Build the schedule for this length of run, and bring it to the present step."""
+        if total_steps is None:
+            raise UsageError(
+                "A scheduler function needs the total number of steps, and the loader has no "
+                "length. Pass fit(..., steps=N)."
+            )
+        for group, rate in zip(self._groups(), self._unscheduled_rates, strict=False):
+            group["lr"] = _copied(rate)
+            group.pop("initial_lr", None)
+        self.schedulers = [make(optimizer, total_steps) for optimizer in self.optimizers]
+        self._check_types()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for scheduler in self.schedulers:
+                for _ in range(self._updates):
+                    scheduler.step()
+        self._scheduled_steps = total_steps
+
+    def _clip(self, limit: float) -> None:
+        parameters = [p for group in self._groups() for p in group["params"] if p.grad is not None]
+        for parameter in parameters:
+            if parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
+        grads = [p.grad.values() if p.grad.is_sparse else p.grad for p in parameters]
+        if grads:
+            norm = nn.utils.get_total_norm(grads)
+            torch._foreach_mul_(grads, (limit / (norm + 1e-6)).clamp(max=1))
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def _default_optimizer(self) -> Optimizer:
+        parameters = list(self._learner.parameters())
+        if not any(parameter.requires_grad for parameter in parameters):
+            raise UsageError("The model has no trainable parameters, so there is nothing to fit.")
+        optimizer = torch.optim.AdamW(parameters)
+        say(f"No optimizer given: using AdamW at a learning rate of {optimizer.defaults['lr']}")
+        return optimizer
+
+    def _check_types(self) -> None:
+        for optimizer in self.optimizers:
+            if not hasattr(optimizer, "param_groups"):
+                raise UsageError(
+                    "optimizer must be an instance, such as torch.optim.SGD(model.parameters(), "
+                    f"lr=0.1), not {optimizer!r}."
+                )
+        for scheduler in self.schedulers:
+            if isinstance(scheduler, ReduceLROnPlateau):
+                raise UsageError(
+                    "scheduler= is stepped after every update, but ReduceLROnPlateau needs a "
+                    "score. Step it from a hook's on_evaluation instead."
+                )
+            if getattr(scheduler, "optimizer", None) not in self.optimizers:
+                raise UsageError(
+                    f"{scheduler!r} is not a scheduler of the Engine's optimizer. Pass the "
+                    "optimizer that it was made for as optimizer=."
+                )
+
+    def _require_own_parameters(self) -> None:
+        own = set(map(id, self._learner.parameters()))
+        for group in self._groups():
+            for parameter in group["params"]:
+                if id(parameter) not in own and parameter.requires_grad:
+                    raise UsageError(
+                        f"The optimizer holds a parameter of shape {tuple(parameter.shape)} that "
+                        "is not the model's. Build it from this model's parameters(), and make "
+                        "any other trainable module an attribute of the model."
+                    )
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _copied(rate: Any) -> Any:
+    return rate.clone() if isinstance(rate, torch.Tensor) else rate

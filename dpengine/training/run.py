@@ -1,0 +1,104 @@
+"""A run: everything that lasts from one `fit` to the next, and so goes into a checkpoint."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from dpengine.errors import UsageError
+from dpengine.training import checkpoint, inference
+from dpengine.training.executor import Executor
+from dpengine.training.feed import Feed
+from dpengine.training.generators import Generators, States
+from dpengine.training.history import History
+from dpengine.training.hook_list import HookList
+from dpengine.training.optimization import Optimization
+from dpengine.training.steps import LearnerStep, Step, on_model
+
+
+class Run:
+    def __init__(
+        self,
+        executor: Executor,
+        training_step: LearnerStep,
+        optimization: Optimization,
+        hooks: HookList,
+        batches_per_step: int | None,
+        seed: int,
+    ) -> None:
+        self.executor = executor
+        self.learner = executor.replicas.master
+        self.training_step = training_step
+        self.optimization = optimization
+        self.hooks = hooks
+        self._batches_per_step_given = batches_per_step is not None
+        self.batches_per_step = batches_per_step or (
+            1 if executor.split else len(executor.replicas.devices)
+        )
+        self.seed = seed
+        self.directory: Path | None = None
+        self.step = 0
+        self.epoch = 0
+        self.history = History()
+        self._generators = Generators(executor.replicas.devices)
+        self.feed = Feed(self._generators)
+        self._paused_generators: States | None = None
+        self._drawing = False
+
+    @contextmanager
+    def own_randomness(self) -> Iterator[None]:
+        """Lend the process's generators to this run, continuing where it last left them."""
+        with self._generators.borrowed():
+            self._generators.seed(self.seed)
+            if self._paused_generators:
+                self._generators.restore(self._paused_generators)
+            self._drawing = True
+            try:
+                yield
+            finally:
+                self._drawing = False
+                self._paused_generators = self._generators.capture()
+
+    def evaluate(self, loader: Iterable[Any], step: Step | None) -> dict[str, Any]:
+        # How often a run is validated must not change how it trains.
+        with self._generators.borrowed():
+            self._generators.seed(self.seed)
+            own_step = self.training_step if step is None else on_model(step)
+            return inference.evaluate(self.executor, loader, own_step)
+
+    def save(self, path: Path) -> None:
+        generators = self._generators.capture() if self._drawing else self._paused_generators
+        contents = {
+            **{name: part.state_dict() for name, part in self._parts().items()},
+            "step": self.step,
+            "epoch": self.epoch,
+            "seed": self.seed,
+            "batches_per_step": self.batches_per_step,
+            "generators": generators,
+        }
+        checkpoint.write(path, contents)
+
+    def load(self, path: Path) -> None:
+        contents = checkpoint.read(path)
+        self.history = History()  # the one that an earlier fit returned stays as it is
+        for name, part in self._parts().items():
+            try:
+                if name in contents:
+                    part.load_state_dict(contents[name])
+            except RuntimeError as error:
+                raise UsageError(
+                    f"{path} doesn't fit this {name}. Build it as it was when saved. {error}"
+                ) from error
+        self.step, self.epoch, self.seed = contents["step"], contents["epoch"], contents["seed"]
+        self._paused_generators = contents["generators"]
+        if not self._batches_per_step_given:
+            self.batches_per_step = contents["batches_per_step"]
+
+    def _parts(self) -> dict[str, Any]:
+        return {
+            **dict(self.learner.named_children()),  # "model", and "criterion" if it is a module
+            "optimization": self.optimization,
+            "hooks": self.hooks,
+            "history": self.history,
+            "data": self.feed,
+        }

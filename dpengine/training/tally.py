@@ -1,0 +1,91 @@
+"""Merging reported values over replicas and batches."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpengine.errors import UsageError
+from dpengine.parallel.transfer import read
+from dpengine.training.quantity import checked_count, require_same_terms
+from dpengine.training.report import Report
+
+
+@dataclass
+class _Total:
+    """One term of one reported value, summed so far."""
+
+    name: str
+    kind: str
+    weighted: Any = 0
+    count: float = 0
+
+    def add(self, value: Any, count: float) -> None:
+        if not checked_count(count):
+            return
+        if isinstance(value, Tensor):  # a long sum outgrows the precision of its parts
+            value = value.double() if value.is_floating_point() else value.long()
+        if self.count and np.shape(value) != np.shape(self.weighted):
+            raise UsageError(
+                f"{self.name!r} has shape {tuple(np.shape(self.weighted))} for one batch and "
+                f"{tuple(np.shape(value))} for another. Give it the same shape every time."
+            )
+        self.weighted = self.weighted + (value if self.kind == "Sum" else value * count)
+        self.count += count
+
+    def result(self) -> Any:
+        return self.weighted if self.kind == "Sum" else self.weighted / self.count
+
+
+class Tally:
+    """Running totals by name. Values stay on their devices until `flush` or `results`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._totals: dict[str, list[_Total]] = {}
+        self._finishes: dict[str, Callable[[Any], Any] | None] = {}
+        self._unread_totals: list[_Total] = []
+        self._unread: list[Any] = []
+
+    def add(self, report: Report) -> None:
+        for name, quantity in report.items():
+            if name not in self._totals:
+                self._totals[name] = [_Total(name, term.kind) for term in quantity.terms]
+                self._finishes[name] = quantity.finish
+            totals = self._totals[name]
+            require_same_terms(name, [total.kind for total in totals], quantity.terms)
+            self._unread_totals += totals
+            for _, value, count in quantity.terms:
+                self._unread += [value.detach() if isinstance(value, Tensor) else value, count]
+
+    def flush(self) -> None:
+        """Gather the waiting values on the first device, and read them in one go."""
+        numbers = read(self._unread, self._device)
+        for total, value, count in zip(
+            self._unread_totals, numbers[::2], numbers[1::2], strict=True
+        ):
+            total.add(value, count)
+        self._unread_totals, self._unread = [], []
+
+    def results(self) -> dict[str, Any]:
+        """Python numbers, or CPU tensors where not scalar. What counted nothing is left out."""
+        self.flush()
+        results: dict[str, Any] = {}
+        for name, totals in self._totals.items():
+            if parts := [total.result() for total in totals if total.count]:
+                finish = self._finishes[name]
+                results.update(_flatten(name, finish(sum(parts)) if finish else sum(parts)))
+        return results
+
+
+def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _flatten(f"{name}/{key}", item)
+    elif isinstance(value, Tensor | np.ndarray | np.generic) and value.ndim == 0:
+        yield name, value.item()
+    else:
+        yield name, value

@@ -1,0 +1,37 @@
+"""One vocabulary for "how often": "500 steps", "1 epoch", "15 min"."""
+
+import re
+import time
+
+from dpengine.errors import UsageError
+
+_SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
+_INTERVAL = re.compile(rf"(\d+(?:\.\d+)?)\s*(step|epoch|{'|'.join(_SECONDS)})s?")
+
+
+class Trigger:
+    def __init__(self, every: str) -> None:
+        match = _INTERVAL.fullmatch(str(every).strip().lower())
+        amount, unit = (float(match[1]), match[2]) if match else (0.0, "")
+        if not amount or not (unit in _SECONDS or amount.is_integer()):
+            raise UsageError(
+                f'every={every!r} is not an interval. Write it like "500 steps", "1 epoch", '
+                '"15 min" or "2 hours".'
+            )
+        self._amount, self._unit = amount, unit
+        self.start()
+
+    def start(self) -> None:
+        """Count wall time from now."""
+        self._since = time.monotonic()
+
+    def after_step(self, step: int) -> bool:
+        if self._unit not in _SECONDS:
+            return self._unit == "step" and step % self._amount == 0
+        due = time.monotonic() - self._since >= self._amount * _SECONDS[self._unit]
+        if due:
+            self.start()
+        return due
+
+    def after_epoch(self, epoch: int) -> bool:
+        return self._unit == "epoch" and epoch % self._amount == 0

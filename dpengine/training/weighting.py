@@ -1,0 +1,72 @@
+"""How much each shard's loss counts towards a step."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from dpengine.parallel.transfer import read
+from dpengine.training.quantity import Quantity, checked_count, require_same_terms
+
+
+class Weighting:
+    """Weighs the loss terms of one step, a round of shards at a time.
+
+    After each round the accumulated gradient is that of the loss over all shards so far: a term
+    is weighted by its share of the running count, and the earlier rounds' gradient shrinks to
+    make room. So gradients keep their size, where raw sums would overflow half precision. There
+    is one gradient, hence one factor to shrink it by, which is exact while all counts grow alike.
+    """
+
+    def __init__(self, rounds: int, device: torch.device) -> None:
+        self._rounds = rounds
+        self._device = device
+        self._kinds: list[str] = []
+        self._running: list[list[float]] = []  # each term's count, after each round
+
+    def add_round(self, losses: Sequence[Quantity]) -> tuple[float, list[list[float]]]:
+        """The factor for the gradient so far, and a weight for each term of each loss."""
+        if not losses:
+            self._rounds -= 1
+            return 1.0, []
+        self._kinds = self._kinds or [term.kind for term in losses[0].terms]
+        for loss in losses:
+            require_same_terms("loss", self._kinds, loss.terms)
+        unread = [term.count for loss in losses for term in loss.terms]
+        flat = list(map(checked_count, read(unread, self._device)))
+        width = len(self._kinds)
+        counts = [flat[start : start + width] for start in range(0, len(flat), width)]
+
+        before = self._running[-1] if self._running else [0.0] * width
+        after = [sum(column) for column in zip(before, *counts, strict=True)]
+        self._running.append(after)
+        weights = [[self._weight(term, n) for term, n in enumerate(own)] for own in counts]
+        return (self._mass(before) / self._mass(after) if self._mass(before) else 1.0), weights
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every term, once later rounds had shrunk it, ended with its right weight."""
+        if len(self._running) < 2:
+            return True
+        final = self._running[-1]
+        for done, counts in enumerate(self._running, start=1):
+            shrunk_to = self._mass(counts) / self._mass(final) if self._mass(counts) else 1.0
+            for kind, count, total in zip(self._kinds, counts, final, strict=True):
+                if count:
+                    wanted = 1 / self._sum_weight(counts, done) if kind == "Sum" else count / total
+                    if not math.isclose(shrunk_to, wanted):
+                        return False
+        return True
+
+    def _weight(self, term: int, count: float) -> float:
+        running = self._running[-1]
+        if self._kinds[term] == "Sum":
+            return self._sum_weight(running, len(self._running))
+        return count / running[term] if count else 0.0
+
+    def _sum_weight(self, running: Sequence[float], done: int) -> float:
+        # Beside means, a sum is shrunk with them, so it starts larger by the expected factor.
+        return self._rounds / done if self._mass(running) else 1.0
+
+    def _mass(self, counts: Sequence[float]) -> float:
+        return sum(n for kind, n in zip(self._kinds, counts, strict=True) if kind != "Sum")
