@@ -8,7 +8,7 @@ from dpengine.training.steps import Step
 
 
 class Validation(Periodic):
-    """Evaluates `fit`'s `val_loader` at an interval and at the end, with its own `step` if given."""
+    """Evaluates `fit`'s `val_loader` at an interval and at the end, by its own `step` if given."""
 
     def __init__(self, every: str = "1 epoch", step: Step | None = None) -> None:
         super().__init__(every)

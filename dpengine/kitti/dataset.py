@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from dpengine.errors import UsageError
+from dpengine.errors import UsageError, require_positive
 from dpengine.kitti import augmentation
 from dpengine.kitti.files import check_sizes, read_labels, read_points
 from dpengine.kitti.folders import find_split
@@ -24,7 +24,8 @@ class SemanticKitti(Dataset[dict[str, Tensor]]):
     A sample holds, per voxel, "coordinates" and the "features" (x, y, z, remission) and "labels"
     of its first point; and per point, "point_voxel" and "point_labels". A point that is not
     finite or lies beyond `MAX_RANGE` has voxel -1. By default only "train" is augmented, and only
-    "test" goes without labels.
+    "test" goes without labels. For training, `max_voxels` cuts a random sector from larger scans,
+    which bounds memory and gives every device the same load.
     """
 
     def __init__(
@@ -35,9 +36,12 @@ class SemanticKitti(Dataset[dict[str, Tensor]]):
         *,
         augment: bool | None = None,
         labels: bool | None = None,
+        max_voxels: int | None = None,
     ) -> None:
         self.split = find_split(data, split, split != "test" if labels is None else labels)
+        require_positive("max_voxels", max_voxels)
         self.voxel_size = voxel_size
+        self.max_voxels = max_voxels
         self.augment = split == "train" if augment is None else augment
         for scan in self.split.scans:  # now, and not hours into training
             check_sizes(scan)
@@ -50,12 +54,16 @@ class SemanticKitti(Dataset[dict[str, Tensor]]):
         points = torch.from_numpy(read_points(scan.points))
         (usable,) = (points.abs().amax(dim=1) <= MAX_RANGE).nonzero(as_tuple=True)
         if not len(usable):
-            raise UsageError(f"{scan.points} has no finite point within {MAX_RANGE:g} m. Remove it.")
+            raise UsageError(
+                f"{scan.points} has no finite point within {MAX_RANGE:g} m. Remove it."
+            )
         point_voxel = torch.full((len(points),), -1)
         points = points.index_select(0, usable)
         if self.augment:
             points = augmentation.augment(points)
         voxels = voxelize(points[:, :3], self.voxel_size)
+        if self.max_voxels:
+            voxels = augmentation.sector(voxels, self.max_voxels)
         sample = {
             "coordinates": voxels.coordinates,
             "features": points[voxels.first_point],

@@ -31,7 +31,7 @@ def train(
     places = resolve_devices(devices)
     if not resume and holds_a_run(run_dir):
         raise UsageError(f"{run_dir} already holds a run. Choose another, or add --resume.")
-    train_set = _open(data, "train", recipe)
+    train_set = _open(data, "train", recipe, max_voxels=recipe.max_voxels)
     val_set = _spread(_open(data, "val", recipe), recipe.validation_scans)
     val_loader = _loader(val_set, places)
 
@@ -107,8 +107,8 @@ def _trained(run_dir: Path, devices: Devices, checkpoint: str) -> tuple[Engine, 
     return engine, recipe
 
 
-def _open(data: Path, split: str, recipe: Recipe, labels: bool = True) -> SemanticKitti:
-    dataset = SemanticKitti(data, split, recipe.voxel_size, labels=labels)
+def _open(data: Path, split: str, recipe: Recipe, **options: Any) -> SemanticKitti:
+    dataset = SemanticKitti(data, split, recipe.voxel_size, **options)
     say(str(dataset.split))
     return dataset
 

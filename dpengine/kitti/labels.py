@@ -41,7 +41,7 @@ _RAW_ID_OF = np.array([*(ids[0] for ids in RAW_IDS.values()), 0], dtype="<u4")
 
 
 def to_classes(raw: NDArray[np.uint32]) -> NDArray[np.int64]:
-    return _CLASS_OF[raw & 0xFFFF].astype(np.int64)  # the high half is the instance
+    return _CLASS_OF.take(raw & 0xFFFF).astype(np.int64)  # the high half is the instance
 
 
 def to_raw_ids(classes: NDArray[np.int64]) -> NDArray[np.uint32]:

@@ -16,6 +16,7 @@ _FORMAT_VERSION = 1
 class Recipe:
     plan: Plan
     voxel_size: float
+    max_voxels: int | None
     scans_per_batch: int
     batches_per_step: int
     learning_rate: float
@@ -61,19 +62,21 @@ PRESETS = {
     "quick": Recipe(
         Plan((1,) * 8, (16, 32, 48, 64, 48, 32, 32, 24), stem_width=16, stem_size=3),
         voxel_size=0.2,
+        max_voxels=16_000,
         scans_per_batch=1,
         batches_per_step=2,
         learning_rate=0.008,
         weight_decay=0.01,
         clip_norm=10,
-        steps=700,
+        steps=1200,
         epochs=None,
-        validate_every="100 steps",
+        validate_every="200 steps",
         validation_scans=20,
     ),
     "full": Recipe(
         PLANS["34C"],
         voxel_size=0.05,
+        max_voxels=None,
         scans_per_batch=2,
         batches_per_step=8,
         learning_rate=0.008,

@@ -35,8 +35,8 @@ def rebuild(container: Any, contents: dict[Any, Any]) -> Any:
         make = getattr(container, "_make", type(container))
         return make(list(contents.values()))
     if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
-        make = type(container)
-        return make(contents)
+        read_only: Any = type(container)
+        return read_only(contents)
     # Copying keeps what a constructor would need to be told, such as a defaultdict's factory.
     rebuilt = copy.copy(container)
     if isinstance(container, MutableMapping):

@@ -22,7 +22,7 @@ def move(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
         return to_device(value, device)
     if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
-        return value.to(device)
+        return value.to(device=device)
     if (contents := entries(value)) is not None:
         return rebuild(value, {key: move(item, device) for key, item in contents.items()})
     if callable(getattr(value, "to", None)) and not isinstance(value, nn.Module | type):

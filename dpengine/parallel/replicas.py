@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Generic, TypeVar, cast
 
 import torch
@@ -34,6 +35,7 @@ class Replicas(Generic[M]):
         self._workers = Workers()
         self._mirrors: Sequence[Mirror | None] = [None] * (len(devices) - 1)
         self._snapshot: Snapshot | None = None
+        self._last_summed: list[Tensor] = []
 
     def run(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
         """Run job i on replica i's thread."""
@@ -53,11 +55,13 @@ class Replicas(Generic[M]):
     @contextmanager
     def summing_gradients(self) -> Iterator[None]:
         """Start from no gradients; on leaving, the master holds the sum over all replicas."""
-        originals = self.trainable[0]
-        for tensor in originals:
+        # A weight that has since been frozen or removed must lose its old gradient too.
+        stale = [] if self._last_summed is self._tensors else self._last_summed
+        for tensor in chain(stale, self._tensors):
             tensor.grad = None
+        self._last_summed = self._tensors
         try:
-            with _hooks_suspended(originals) as hooked:
+            with _hooks_suspended(self.trainable[0]) as hooked:
                 yield
             self._reduce_gradients(hooked)
         finally:
@@ -91,7 +95,8 @@ class Replicas(Generic[M]):
                     tensor.grad = None
         # Hooks run once, on the sum, and a stored view of a weight passes its gradient on.
         if through_autograd:
-            torch.autograd.backward(*zip(*through_autograd, strict=True), retain_graph=True)
+            tensors, grads = zip(*through_autograd, strict=True)
+            torch.autograd.backward(tensors, grads, retain_graph=True)
 
     def _rebuild(self) -> None:
         survey = Survey(self.master)
@@ -101,6 +106,7 @@ class Replicas(Generic[M]):
             Mirror(survey, row, earlier) for row, earlier in zip(rows, self._mirrors, strict=True)
         ]
         self._mirrors = mirrors
+        self._tensors = survey.tensors
         self.modules = [self.master, *(cast(M, mirror.model) for mirror in mirrors)]
         self.trainable = [
             [tensor for tensor in row if tensor.requires_grad] for row in [survey.tensors, *rows]

@@ -32,7 +32,8 @@ def replicate(module: M, devices: Devices, detach: bool = False) -> list[M]:
     trainable = [index for index, tensor in enumerate(survey.tensors) if tensor.requires_grad]
     if trainable and not detach and torch.is_grad_enabled():
         copies = [row[index] for row in rows for index in trainable]
-        linked = iter(_Link.apply(copies, *(survey.tensors[index] for index in trainable)))
+        originals = [survey.tensors[index] for index in trainable]
+        linked = iter(_Link.apply(copies, *originals))  # type: ignore[no-untyped-call]
         for row in rows:
             for index in trainable:
                 row[index] = next(linked)

@@ -51,7 +51,8 @@ class Survey:
 
     def _walk_owned(self) -> list[Any]:
         """Find what the model holds in attributes and containers; return the references met."""
-        references, hook_tables = [], set()
+        references = []
+        hook_tables: set[int] = set()
         pending = [self.model]
         self._found[id(self.model)] = self.model
         for value in pending:
@@ -84,14 +85,14 @@ class Survey:
         return held
 
     def _mutable_state(self) -> set[int]:
-        pending = [value for value in self._found.values() if isinstance(value, Tensor | nn.Module)]
+        pending: list[Any] = [x for x in self._found.values() if isinstance(x, Tensor | nn.Module)]
         state = set(map(id, pending))
         for value in pending:
             for part in parts(value):
-                if isinstance(part, (*COLLECTIONS, tuple)) and not _is_table(part):
-                    if id(part) not in state:
-                        state.add(id(part))
-                        pending.append(part)
+                is_container = isinstance(part, (*COLLECTIONS, tuple))
+                if is_container and id(part) not in state and not _is_table(part):
+                    state.add(id(part))
+                    pending.append(part)
         # A tuple is private only by what it holds.
         return {key for key in state if not isinstance(self._found[key], tuple)}
 

@@ -15,7 +15,7 @@ def convolve(features: Tensor, kernel: Tensor, pairs: KernelMap) -> Tensor:
     if torch.is_autocast_enabled(kind) and features.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(kind)
         features, kernel = features.to(dtype), kernel.to(dtype)
-    output: Tensor = _Convolution.apply(features, kernel, pairs)
+    output: Tensor = _Convolution.apply(features, kernel, pairs)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -26,7 +26,11 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, features: Tensor, kernel: Tensor, pairs: KernelMap) -> Tensor:
         ctx.save_for_backward(features, kernel)
         ctx.pairs = pairs
-        return _spread(features, kernel, pairs)
+        products = features.new_empty(sum(pairs.counts), kernel.shape[2])
+        for offset, sources, _, span in pairs.by_offset():
+            torch.mm(features.index_select(0, sources), kernel[offset], out=products[span])
+        output = pairs.outputs.add_up(products)
+        return output if pairs.centre is None else output.addmm_(features, kernel[pairs.centre])
 
     @staticmethod
     @once_differentiable
@@ -34,28 +38,19 @@ class _Convolution(torch.autograd.Function):
         features, kernel = ctx.saved_tensors
         pairs: KernelMap = ctx.pairs
         grad = grad.contiguous()
-        grad_features = grad_kernel = None
-        if ctx.needs_input_grad[0]:
-            grad_features = _spread(grad, kernel.transpose(1, 2), pairs.reversed())
-        if ctx.needs_input_grad[1]:
-            grad_kernel = kernel.new_zeros(kernel.shape)
-            rows = zip(pairs.inputs.by_offset, pairs.outputs.by_offset, grad_kernel, strict=True)
-            for sources, targets, out in rows:
-                if len(sources):
-                    gathered = features.index_select(0, sources)
-                    torch.mm(gathered.T, grad.index_select(0, targets), out=out)
-            if pairs.centre is not None:
+        wants_features, wants_kernel, _ = ctx.needs_input_grad
+        products = grad.new_empty(sum(pairs.counts), kernel.shape[1]) if wants_features else None
+        grad_kernel = kernel.new_zeros(kernel.shape) if wants_kernel else None
+        for offset, sources, targets, span in pairs.by_offset():
+            gathered = grad.index_select(0, targets)
+            if products is not None:
+                torch.mm(gathered, kernel[offset].T, out=products[span])
+            if grad_kernel is not None:
+                torch.mm(features.index_select(0, sources).T, gathered, out=grad_kernel[offset])
+        grad_features = None if products is None else pairs.inputs.add_up(products)
+        if pairs.centre is not None:
+            if grad_features is not None:
+                grad_features.addmm_(grad, kernel[pairs.centre].T)
+            if grad_kernel is not None:
                 torch.mm(features.T, grad, out=grad_kernel[pairs.centre])
         return grad_features, grad_kernel, None
-
-
-def _spread(features: Tensor, kernel: Tensor, pairs: KernelMap) -> Tensor:
-    products = features.new_empty(sum(pairs.counts), kernel.shape[2])
-    rows = zip(pairs.inputs.by_offset, kernel, products.split(pairs.counts), strict=True)
-    for sources, weight, out in rows:
-        if len(sources):
-            torch.mm(features.index_select(0, sources), weight, out=out)
-    output = pairs.outputs.add_up(products)
-    if pairs.centre is not None:
-        output.addmm_(features, kernel[pairs.centre])
-    return output

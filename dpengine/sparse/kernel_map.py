@@ -1,5 +1,6 @@
 """Which input row feeds which output row, through which offset of a kernel."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +12,9 @@ from dpengine.sparse.keys import Packing
 class Side:
     """One end of a kernel map's pairs: the input rows, or the output rows."""
 
-    def __init__(self, rows: Tensor, counts: list[int], size: int) -> None:
-        self.size = size
-        self.by_offset = rows.split(counts)
-        self._rows = rows
+    def __init__(self, rows: Tensor, size: int) -> None:
+        self.rows = rows
+        self._size = size
         self._bags: tuple[Tensor, Tensor] | None = None
 
     def add_up(self, values: Tensor) -> Tensor:
@@ -23,8 +23,8 @@ class Side:
         Unlike `index_add_`, this needs no atomics, so it is repeatable on a GPU.
         """
         if self._bags is None:
-            rows, pairs = self._rows.sort(stable=True)
-            counts = torch.bincount(rows, minlength=self.size)
+            rows, pairs = self.rows.sort(stable=True)
+            counts = rows.new_zeros(self._size).scatter_add_(0, rows, torch.ones_like(rows))
             self._bags = pairs, counts.cumsum(0) - counts
         pairs, starts = self._bags
         return torch.nn.functional.embedding_bag(pairs, values, starts, mode="sum")
@@ -38,6 +38,15 @@ class KernelMap:
     """Pairs per offset."""
     centre: int | None = None
     """The offset that pairs each row with itself. Its pairs are left out, as they need no list."""
+
+    def by_offset(self) -> Iterator[tuple[int, Tensor, Tensor, slice]]:
+        """Each offset that has pairs: its input rows, its output rows, and its span of pairs."""
+        start = 0
+        for offset, count in enumerate(self.counts):
+            if count:
+                span = slice(start, start + count)
+                yield offset, self.inputs.rows[span], self.outputs.rows[span], span
+                start += count
 
     def reversed(self) -> "KernelMap":
         return KernelMap(self.outputs, self.inputs, self.counts, self.centre)
@@ -58,12 +67,8 @@ def map_between(inputs: Tensor, outputs: Tensor, size: int, dilation: int) -> Ke
             torch.cat([targets, sources.flip(0)]),
         )
         counts = [*counts, 0, *reversed(counts)]
-    return KernelMap(
-        Side(sources, counts, len(inputs)),
-        Side(targets, counts, len(outputs)),
-        counts,
-        searched if symmetric else None,
-    )
+    centre = searched if symmetric else None
+    return KernelMap(Side(sources, len(inputs)), Side(targets, len(outputs)), counts, centre)
 
 
 def _find_pairs(

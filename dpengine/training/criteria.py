@@ -67,7 +67,7 @@ def _count(function: Any, options: dict[str, Any], output: Tensor, target: Tenso
         return max(output.numel(), target.numel())
     if target.is_floating_point():  # class probabilities
         return output.numel() // output.shape[min(1, output.ndim - 1)]
-    valid = target != options.get("ignore_index", -100)
+    valid: Tensor = target != options.get("ignore_index", -100)
     weight: Tensor | None = options.get("weight")
     if weight is None:
         return valid.sum()

@@ -151,14 +151,14 @@ class Optimization:
 
     def _require_own_parameters(self) -> None:
         own = set(map(id, self._learner.parameters()))
-        for group in self._groups():
-            for parameter in group["params"]:
-                if id(parameter) not in own and parameter.requires_grad:
-                    raise UsageError(
-                        f"The optimizer holds a parameter of shape {tuple(parameter.shape)} that "
-                        "is not the model's. Build it from this model's parameters(), and make "
-                        "any other trainable module an attribute of the model."
-                    )
+        held = [parameter for group in self._groups() for parameter in group["params"]]
+        if own.isdisjoint(map(id, held)):
+            raise UsageError(
+                "The optimizer's parameters are not the model's. Build it from this model's "
+                "parameters()."
+            )
+        for parameter in held:  # nothing else resets those of a layer that left the model
+            parameter.grad = None
 
 
 def _listed(value: Any) -> list[Any]:

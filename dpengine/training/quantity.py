@@ -82,7 +82,7 @@ class Mean(Quantity):
         is_single = count.numel() == 1 if isinstance(count, Tensor) else isinstance(count, Real)
         if not is_single:
             raise UsageError(
-                f"Mean's count must be one number, such as len(target) or mask.sum(), not {count!r}."
+                f"Mean's count must be one number, such as len(x) or mask.sum(), not {count!r}."
             )
         count = count.detach().reshape(()) if isinstance(count, Tensor) else float(count)
         super().__init__([Term("Mean", _checked(value, "Mean"), count)])

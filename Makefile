@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+SYNTHETIC := runs/synthetic-scans
+
+# make demo [DATA=DIR] [DEVICES=0,1] [STEPS=N]
+DEVICES ?= cpu,cpu
+STEPS ?= 170
+
+.PHONY: demo test minkowski test-minkowski lint bench gpu-check
+
+demo: $(INSTALLED)
+	$(if $(DATA),,$(BIN)/dpengine kitti synthesize --out $(SYNTHETIC))
+	$(BIN)/dpengine kitti train --data "$(or $(DATA),$(SYNTHETIC))" --devices $(DEVICES) \
+		--steps $(STEPS) --run-dir runs/demo-$$(date +%Y-%m-%d_%H-%M-%S)
+	@echo "(TensorBoard is installed as $(BIN)/tensorboard)"
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -m "not minkowski"
+
+minkowski: $(INSTALLED)
+	scripts/install-minkowski.sh $(BIN)/python
+
+test-minkowski: minkowski
+	$(BIN)/python -m pytest -m minkowski --require-minkowski
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)")
+
+# Installs nothing: it uses the machine's own Python and torch.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(if $(DATA),--data "$(DATA)")
+
+$(INSTALLED): setup.cfg constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"dpengine needs Python 3.11 or newer. Name one: make PYTHON=python3.11 ...")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Speed measurements. Run them with nothing else on the machine: `make bench`."""

@@ -1,0 +1,180 @@
+"""Three simulated accelerators, sim:0 to sim:2, that hold real values on the CPU.
+
+Like GPUs, they refuse operands from another device. They also count copies and host syncs.
+Installing them can't be undone, so they run in a process of their own: `pytest --simulated`.
+"""
+
+import threading
+from collections import Counter
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+aten = torch.ops.aten
+COUNT = 3
+
+events = Counter()
+touched = set()
+_lock = threading.Lock()
+_thread = threading.local()
+_generators = [torch.Generator() for _ in range(COUNT)]
+_SYNCING = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten.bincount}
+
+
+def record(event):
+    with _lock:
+        events[event] += 1
+
+
+def _with_index(device):
+    return torch.device("sim", Backend.current_device()) if device.index is None else device
+
+
+class SimTensor(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, host, device):
+        touched.add(device.index)
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=device
+        )
+        tensor.host = host
+        return tensor
+
+    def __repr__(self):
+        return f"SimTensor({self.host}, {self.device})"
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        source = next(x.device for x in tensors if isinstance(x, SimTensor))
+        target = kwargs.get("device") or source
+        target = _with_index(target) if target.type == "sim" else target
+        if func is aten.copy_.default:
+            _record_copy(args[1].device, args[0].device, args[2:] == (True,))
+        elif func is aten._to_copy.default:
+            _record_copy(source, target, kwargs.get("non_blocking", False))
+        else:
+            _require_one_device(func, tensors)
+        if func.overloadpacket in _SYNCING:
+            record("sync")
+
+        host_args, host_kwargs = tree_map_only(SimTensor, lambda x: x.host, (args, dict(kwargs)))
+        if "device" in host_kwargs:
+            host_kwargs["device"] = torch.device("cpu")
+        if any(argument.name == "generator" for argument in func._schema.arguments):
+            host_kwargs["generator"] = kwargs.get("generator") or _generators[source.index]
+        result = func(*host_args, **host_kwargs)
+        if result is None or target.type == "cpu":
+            return result
+        if func is aten.copy_.default:
+            return args[0]
+        result = tree_map_only(torch.Tensor, lambda x: SimTensor(x, target), result)
+        return return_and_correct_aliasing(func, args, kwargs, result)
+
+
+def _record_copy(source, target, non_blocking):
+    if target.type == "cpu":
+        assert not non_blocking, "the host would read this copy before it arrives"
+        record("sync")
+    elif source.type == "cpu":
+        record("upload" if non_blocking else "blocking upload")
+    elif source != target:
+        record("peer copy")
+
+
+def _require_one_device(func, tensors):
+    devices = {x.device for x in tensors if x.ndim or isinstance(x, SimTensor)}
+    if len(devices) > 1:
+        raise RuntimeError(f"{func} expected all tensors on one device, but got {devices}")
+
+
+class Backend:
+    """What `torch.cuda` is to GPUs."""
+
+    is_available = is_initialized = staticmethod(lambda: True)
+    _is_in_bad_fork = staticmethod(lambda: False)
+    device_count = staticmethod(lambda: COUNT)
+    current_device = staticmethod(lambda: getattr(_thread, "device", 0))
+    current_stream = staticmethod(lambda device: getattr(_thread, "stream", "default"))
+    get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
+    manual_seed = staticmethod(lambda seed: _generators[Backend.current_device()].manual_seed(seed))
+    manual_seed_all = staticmethod(lambda seed: [each.manual_seed(seed) for each in _generators])
+    get_rng_state = staticmethod(lambda device=0: _generator(device).get_state())
+    set_rng_state = staticmethod(lambda state, device=0: _generator(device).set_state(state))
+    device = staticmethod(lambda device: _current("device", getattr(device, "index", device), 0))
+    stream = staticmethod(lambda stream: _current("stream", stream, "default"))
+
+
+def _generator(device):
+    return _generators[getattr(device, "index", device)]
+
+
+@contextmanager
+def _current(name, value, default):
+    before = getattr(_thread, name, default)
+    setattr(_thread, name, value)
+    try:
+        yield
+    finally:
+        setattr(_thread, name, before)
+
+
+def install():
+    _setup_privateuseone_for_python_backend("sim", Backend())
+    # Otherwise Module.to would replace parameters, which it doesn't between the CPU and a GPU.
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    # Autograd makes a queue for sim:0 alone, so a joint backward has to stay on its caller.
+    torch.autograd.set_multithreading_enabled(False)
+    install.library = library = torch.library.Library("aten", "IMPL")
+    factories = [aten.empty_strided.default, aten.empty.memory_format, aten.arange.default]
+    for factory in [*factories, aten.arange.start, aten.arange.start_step]:
+
+        def make(*args, device, factory=factory, **kwargs):
+            return SimTensor(factory(*args, device="cpu", **kwargs), _with_index(device))
+
+        library.impl(factory, make, "PrivateUse1")
+    library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
+
+
+def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
+    """Off the CPU, nn.LSTM calls this kernel, which the CPU lacks."""
+    gates = input_gates + hidden_gates + input_bias + hidden_bias
+    admit, forget, candidate, emit = gates.chunk(4, dim=1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates
+
+
+def pose_as_cuda(monkeypatch):
+    """Send the simulated devices down the CUDA path, with stand-ins for its compiled parts."""
+    from dpengine.parallel import cuda
+
+    def broadcast_coalesced(tensors, indices, buffer_size):
+        assert len(set(indices)) == len(indices), "NCCL needs distinct GPUs"
+        assert all(tensor.device.index == indices[0] for tensor in tensors)
+        assert threading.current_thread() is threading.main_thread()
+        record("coalesced broadcast")
+        copies = [[x.contiguous().to(f"sim:{index}") for x in tensors] for index in indices[1:]]
+        return [tensors, *copies]
+
+    def nccl_is_available(tensors):
+        assert len({tensor.device for tensor in tensors}) == len(tensors)
+        record("coalesced reduction")
+        return False
+
+    def pin_memory(tensor):
+        record("pin")
+        return tensor.clone()
+
+    monkeypatch.setattr(cuda, "DEVICE_TYPE", "sim")
+    monkeypatch.setattr(torch._C, "_broadcast_coalesced", broadcast_coalesced, raising=False)
+    monkeypatch.setattr(torch.cuda.nccl, "is_available", nccl_is_available)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)

@@ -1,0 +1,270 @@
+"""Models that are hard to copy, and models that change between steps."""
+
+import threading
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations, prune
+
+import dpengine as dp
+from tests.oracle import (
+    assert_close,
+    assert_same_weights,
+    cross_entropy,
+    engine_for,
+    groups,
+    labelled,
+    mlp,
+    plain_loop,
+    sgd,
+    twins,
+)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = nn.Linear(5, 5), nn.Linear(5, 5), nn.Linear(5, 3)
+        self.second.weight = self.first.weight
+        self.again = self.first
+
+    def forward(self, x):
+        return self.head(self.again(self.second(self.first(x).tanh())))
+
+
+class ReadsParameters(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+
+    def forward(self, x):
+        x = x.to(next(self.parameters()).device)
+        return self.net(x) * sum(parameter.square().mean() for parameter in self.parameters())
+
+
+class Aliases(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+        self.layers = list(self.net)
+        self.by_name = {"bias": self.net[2].bias, "nested": (self.net[0],)}
+        self.lock = threading.Lock()
+
+    def forward(self, x):
+        with self.lock:
+            hidden = self.by_name["nested"][0](x)
+        return self.layers[2](self.layers[1](hidden)) * self.by_name["bias"]
+
+
+class Callables(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(5, 3), nn.Linear(5, 3), nn.Linear(5, 3)
+        self.method = self.run
+        self.partial = partial(nn.Linear.forward, self.b)
+        self.closure = lambda x: self.c(x)
+
+    def run(self, x):
+        return self.a(x)
+
+    def forward(self, x):
+        return self.method(x) + self.partial(x) * self.closure(x)
+
+
+class Slotted(nn.Module):
+    __slots__ = ("scale", "weight")
+
+    def __init__(self):
+        super().__init__()
+        self.scale = 0.5
+        self.weight = nn.Parameter(torch.randn(5, 3))
+
+    def forward(self, x):
+        return x @ self.weight * self.scale
+
+
+class Captures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.features = mlp(), {}
+        self.net[1].register_forward_hook(self.keep)
+
+    def keep(self, module, args, output):
+        self.features["hidden"] = output
+
+    def forward(self, x):
+        return self.net(x) + self.features["hidden"][:, :3]
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(1, 4, batch_first=True, bidirectional=True), nn.Linear(8, 3)
+
+    def forward(self, x):
+        self.lstm.flatten_parameters()
+        return self.head(self.lstm(x[..., None])[0][:, -1])
+
+
+class Layouts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        kernel = torch.randn(3, 5, 2, 2).contiguous(memory_format=torch.channels_last)
+        self.kernel = nn.Parameter(kernel)
+        self.phase = nn.Parameter(torch.randn(3, dtype=torch.complex128))
+        self.gain, self.nothing = nn.Parameter(torch.tensor(1.5)), nn.Parameter(torch.empty(0))
+        self.register_buffer("mask", torch.tensor([True, False, True]))
+
+    def forward(self, x):
+        assert self.kernel.is_contiguous(memory_format=torch.channels_last)
+        return x @ self.kernel.square().mean((2, 3)).T * self.phase.abs() * self.gain * self.mask
+
+
+def pruned():
+    model = mlp()
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    return model
+
+
+def weight_normed():
+    model = mlp()
+    parametrizations.weight_norm(model[0])
+    return model
+
+
+MODELS = [Tied, ReadsParameters, Aliases, Callables, Slotted, Captures, Recurrent, Layouts]
+MODELS += [pruned, weight_normed]
+
+
+@pytest.mark.parametrize("make", MODELS)
+def test_engine_trains_it_exactly(devices, make):
+    model, reference = twins(make)
+    engine = engine_for(model, devices(3), loss=F.cross_entropy)
+    engine.fit(labelled(), val_loader=labelled(), epochs=2)
+    plain_loop(reference, groups(labelled(), 3) * 2, cross_entropy)
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("make", MODELS)
+def test_replicate_gives_it_the_right_gradients(devices, make):
+    model, reference = twins(make)
+    (x, y), places = labelled()[1], devices(3)
+    replicas = dp.replicate(model.to(places[0]), places)
+    output = dp.gather(dp.parallel_apply(replicas, dp.scatter(x, places)), "cpu")
+    F.cross_entropy(output, y).backward()
+    F.cross_entropy(reference(x), y).backward()
+    for own, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_close(None if own.grad is None else own.grad.cpu(), expected.grad)
+
+
+def test_plain_tensors_and_views_of_weights_follow_the_replica(devices):
+    class Model(nn.Module):
+        def __init__(self, device):
+            super().__init__()
+            self.layer = nn.Linear(5, 3).double().to(device)
+            self.constants = {"shift": torch.arange(3.0).to(device)}
+            self.transposed = self.layer.weight.T
+
+        def forward(self, x):
+            return x @ self.transposed + self.constants["shift"]
+
+    model, reference = Model(devices(1)[0]), Model("cpu")
+    reference.load_state_dict({name: x.cpu() for name, x in model.state_dict().items()})
+    engine_for(model, devices(2), loss=F.cross_entropy).fit(labelled())
+    plain_loop(reference, groups(labelled(), 2), cross_entropy)
+    assert_same_weights(model, reference)
+
+
+def test_gradient_hooks_run_once_on_the_sum(devices):
+    model, reference = twins(mlp)
+    engine = engine_for(model, devices(2), loss=F.cross_entropy)
+    for each in (model, reference):
+        each[0].weight.register_hook(torch.sign)
+        each[2].bias.register_post_accumulate_grad_hook(lambda p: p.grad.square_().size() and None)
+    engine.fit(labelled())
+    plain_loop(reference, groups(labelled(), 2), cross_entropy)
+    assert_same_weights(model, reference)
+
+
+def swap_head(model, optimizer):
+    torch.manual_seed(5)
+    model[2] = nn.Linear(8, 3).double().to(model[0].weight.device)
+    optimizer.add_param_group({"params": model[2].parameters()})
+
+
+def new_storage(model, optimizer):
+    model[0].weight.data = model[0].weight.data * 0.5
+
+
+CHANGES = {
+    "clamp": lambda model, _: model[0].weight.data.clamp_(-0.1, 0.1),
+    "freeze": lambda model, _: model[0].requires_grad_(False),
+    "setting": lambda model, _: setattr(model[1], "negative_slope", 0.9),
+    "hook": lambda model, _: model[0].register_forward_hook(lambda m, args, output: output * 2),
+    "load": lambda model, _: model.load_state_dict({k: -v for k, v in model.state_dict().items()}),
+    "head": swap_head,
+}
+
+
+def check_change(places, change):
+    model, reference = twins(
+        lambda: nn.Sequential(nn.Linear(5, 8), nn.LeakyReLU(), nn.Linear(8, 3))
+    )
+    optimizer, reference_optimizer = sgd(model), sgd(reference)
+    engine = engine_for(model, places, loss=F.cross_entropy, optimizer=optimizer)
+    for _ in range(2):
+        engine.fit(labelled())
+        plain_loop(reference, groups(labelled(), 2), cross_entropy, reference_optimizer)
+        assert_same_weights(model, reference)
+        if _ == 0:
+            change(model, optimizer)
+            change(reference, reference_optimizer)
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_next_step_sees_a_change(devices, name):
+    check_change(devices(2), CHANGES[name])
+
+
+def test_the_next_step_sees_new_storage():
+    check_change(["cpu", "cpu"], new_storage)
+
+
+def test_what_one_replica_does_to_itself_is_undone():
+    seen = []
+
+    def step(model, batch):
+        seen.append(hasattr(model, "scribble"))
+        if model is not master:
+            model.scribble = True
+        return cross_entropy(model, [batch])
+
+    master = mlp().double()
+    engine_for(master, step=step).fit(labelled()[:6])
+    assert seen == [False] * 6
+
+
+def test_a_hook_from_outside_keeps_writing_to_its_own_list(devices):
+    model, outputs = mlp().double(), []
+    model.register_forward_hook(lambda module, args, output: outputs.append(output.detach()))
+    engine_for(model, devices(2), loss=F.cross_entropy).fit(labelled(), epochs=2)
+    assert len(outputs) == 2 * len(labelled())
+
+
+def test_layers_in_eval_mode_stay_so_and_a_model_in_eval_mode_trains():
+    modes = set()
+
+    def step(model, batch):
+        modes.add((torch.is_grad_enabled(), model[0].training, model[2].training))
+        return cross_entropy(model, [batch])
+
+    model = mlp().double()
+    model[0].eval()
+    engine_for(model, step=step).fit(labelled(), labelled(), epochs=2)
+    assert modes == {(True, False, True), (False, False, False)}
+    modes.clear()
+    engine_for(model.eval(), step=step).fit(labelled())
+    assert modes == {(True, True, True)}

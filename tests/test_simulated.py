@@ -1,0 +1,96 @@
+"""Device logic, on simulated devices. Tests with the `sim` fixture run only in that process."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import dpengine as dp
+from dpengine.parallel import cuda
+from tests.oracle import (
+    assert_same_weights,
+    cross_entropy,
+    engine_for,
+    groups,
+    labelled,
+    mlp,
+    plain_loop,
+    twins,
+)
+
+
+@pytest.mark.timeout(280)
+def test_device_tests_pass_on_simulated_devices():
+    command = [sys.executable, "-m", "pytest", "--simulated", "-q", "-m", "not minkowski"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_simulator_refuses_operands_from_another_device(sim):
+    with pytest.raises(RuntimeError, match="one device"):
+        torch.ones(2).to("sim:0") + torch.ones(2).to("sim:1")
+
+
+def test_device_names(sim):
+    assert list(map(str, engine_for(mlp(), None).devices)) == ["sim:0", "sim:1", "sim:2"]
+    assert list(map(str, engine_for(mlp(), "2, sim").devices)) == ["sim:2", "sim:0"]
+    with pytest.raises(dp.UsageError, match=r"sim:3 is not available.*sim:0, sim:1, sim:2"):
+        engine_for(mlp(), [0, 3])
+
+
+def test_each_replica_has_its_device_and_the_callers_stream_current(sim):
+    seen = set()
+
+    def step(model, batch):
+        places = (model[0].weight.device.index, batch[0].device.index, torch.sim.current_device())
+        seen.add((*places, torch.sim.current_stream(None)))
+        return cross_entropy(model, [batch])
+
+    with torch.sim.stream("side"):
+        engine_for(mlp().double(), [2, 1], step=step).fit(labelled())
+    assert seen == {(2, 2, 2, "side"), (1, 1, 1, "side")}
+    assert torch.sim.current_device() == 0
+    assert sim.touched == {1, 2}
+
+
+@pytest.mark.parametrize("order", [[0, 0, 1, 1], [1, 0, 1], ["cpu", 1], [1, "cpu"]])
+def test_repeated_and_mixed_devices(sim, monkeypatch, order):
+    monkeypatch.setattr(cuda, "BUCKET_BYTES", 200)
+    model, reference = twins(mlp)
+    engine_for(model, order, loss=F.cross_entropy).fit(labelled())
+    plain_loop(reference, groups(labelled(), len(order)), cross_entropy)
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("replicas", [2, 3])
+@pytest.mark.parametrize("rounds", [1, 3])
+@pytest.mark.parametrize("count_on_device", [False, True])
+def test_traffic_of_a_step(sim, replicas, rounds, count_on_device):
+    def step(model, batch):
+        logits, labels = model(batch[0]), batch[1]
+        count = (labels >= 0).sum() if count_on_device else len(labels)
+        return {
+            "loss": dp.Mean(F.cross_entropy(logits, labels), count),
+            "right": dp.Sum((logits.argmax(1) == labels).sum()),
+            "logits": logits,
+        }
+
+    batches = labelled([4] * replicas * rounds)
+    engine = engine_for(
+        mlp().double(), list(range(replicas)), step=step, batches_per_step=len(batches), clip_norm=1
+    )
+    engine.fit(batches)
+    sim.events.clear()
+    engine.fit(batches)
+    assert sim.events["sync"] == 1 + rounds * count_on_device
+    assert sim.events["pin"] == sim.events["upload"] == 2 * len(batches)
+    assert sim.events["blocking upload"] == 0
+    assert sim.events["coalesced broadcast"] == sim.events["coalesced reduction"] == 1
+
+
+def test_evaluation_broadcasts_once_and_reads_once_a_round(sim):
+    engine_for(mlp().double(), [0, 1, 2], loss=F.cross_entropy).evaluate(labelled())
+    assert (sim.events["coalesced broadcast"], sim.events["sync"]) == (1, 3)

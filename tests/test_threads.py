@@ -1,0 +1,139 @@
+"""The replicas' threads."""
+
+import gc
+import threading
+import weakref
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import dpengine as dp
+from tests.oracle import cross_entropy, engine_for, joined, labelled, mlp
+
+
+@pytest.fixture
+def cores():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def test_forward_and_backward_run_side_by_side_on_lasting_threads(devices):
+    meeting, seen = threading.Barrier(3, timeout=20), set()
+
+    def step(model, batch):
+        def note(grad=None):
+            meeting.wait()
+            seen.add((id(model), threading.current_thread()))
+
+        note()
+        loss = cross_entropy(model, [batch])
+        if loss.requires_grad:
+            loss.register_hook(note)
+        return loss
+
+    batches = labelled()[:6]
+    engine_for(mlp().double(), devices(3), step=step).fit(batches, batches, epochs=2)
+    assert len(seen) == len({model for model, _ in seen}) == len({t for _, t in seen}) == 3
+
+
+@pytest.mark.parametrize(("total", "shares"), [(5, [3, 2]), (2, [1, 1, 1]), (4, [4])])
+def test_cpu_replicas_divide_the_cores(cores, total, shares):
+    cores(total)
+    assert dp.parallel_apply([torch.get_num_threads] * len(shares), [()] * len(shares)) == shares
+    later = []
+    thread = threading.Thread(target=lambda: later.append(torch.get_num_threads()))
+    thread.start()
+    thread.join()
+    assert later == [torch.get_num_threads()] == [total]
+
+
+def test_the_callers_modes_are_carried_per_call():
+    def modes():
+        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        device = torch.empty(0).device.type
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, device
+
+    def in_workers():
+        return set(dp.parallel_apply([modes] * 2, [(), ()]))
+
+    with torch.autocast("cpu", torch.float16), torch.inference_mode(), torch.device("meta"):
+        assert in_workers() == {(False, True, torch.float16, "meta")}
+    with torch.no_grad():
+        assert in_workers() == {(False, False, False, "cpu")}
+    assert in_workers() == {(True, False, False, "cpu")}
+
+
+def test_saved_tensor_hooks_are_carried():
+    saved, x = [], torch.ones(1, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        dp.parallel_apply([torch.sin] * 2, [x, x])
+    assert len(saved) == 2
+
+
+class TwoArgumentsError(Exception):
+    def __init__(self, first, second):
+        super().__init__(first, second)
+
+
+@pytest.mark.parametrize("error", [StopIteration(), SystemExit(3), TwoArgumentsError(1, 2)])
+def test_a_replicas_error_arrives_as_it_is_and_the_step_can_be_retried(error):
+    pending = [error]
+
+    def step(model, batch):
+        if len(batch[0]) == 7 and pending:
+            raise pending.pop()
+        return cross_entropy(model, [batch])
+
+    engine = engine_for(mlp().double(), step=step)
+    with pytest.raises(type(error)) as caught:
+        engine.fit(labelled())
+    assert caught.value is error
+    assert error.__notes__ == ["Raised by replica 1 on cpu.", "The run had completed 1 step."]
+    torch.manual_seed(0)
+    unbroken = engine_for(mlp().double(), step=step).fit(labelled())
+    assert engine.fit(labelled()) == unbroken
+
+
+@pytest.mark.parametrize("fail", [False, True])
+def test_activations_are_released_without_the_garbage_collector(fail):
+    activations = []
+
+    def step(model, batch):
+        output = model(batch[0])
+        activations.append(weakref.ref(output))
+        if fail and len(output) == 7:
+            raise ZeroDivisionError
+        return {"loss": output.square().mean(), "output": output}
+
+    engine = engine_for(mlp().double(), step=step)
+    gc.disable()
+    try:
+        try:
+            engine.fit(labelled())
+        except ZeroDivisionError:
+            assert fail
+        assert [ref() for ref in activations] == [None] * (4 if fail else 7)
+    finally:
+        gc.enable()
+
+
+def test_threads_end_with_their_engine():
+    before = set(threading.enumerate())
+    engine = engine_for(mlp().double(), ["cpu"] * 3, loss=torch.nn.CrossEntropyLoss())
+    engine.fit(labelled())
+    workers = [t for t in set(threading.enumerate()) - before if t.name.startswith("dpengine")]
+    del engine
+    gc.collect()
+    for worker in workers:
+        worker.join(timeout=20)
+    assert len(workers) >= 2
+    assert not any(worker.is_alive() for worker in workers)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_loader_workers_fork_beside_live_threads():
+    loader = DataLoader(TensorDataset(*joined(labelled())), batch_size=10, num_workers=1)
+    engine = engine_for(mlp().double(), loss=torch.nn.CrossEntropyLoss())
+    assert len(engine.fit(loader, epochs=20)["train/loss"]) == 40
