@@ -8,6 +8,7 @@ import torch
 
 import dpengine as dp
 from dpengine import kitti
+from dpengine.kitti.augmentation import augment
 from dpengine.kitti.labels import to_classes, to_raw_ids
 
 SCAN, LABELS = "sequences/08/velodyne/000000.bin", "sequences/08/labels/000000.label"
@@ -60,6 +61,11 @@ def test_the_label_map():
     assert to_classes(raw).tolist() == [0, 4, 3, 5, 6, 7, 8] + [kitti.IGNORED] * 3
 
 
+def unscaled(features):
+    """Spelt out, because stored weights depend on these numbers."""
+    return features * torch.tensor([20, 8, 1, 0.15]) + torch.tensor([0, 0, -1, 0.3])
+
+
 def test_every_point_finds_its_voxel_in_a_batch(data):
     def spoil(values):
         values[[0, 5, 10]] = np.nan, np.inf, 1e9
@@ -76,22 +82,29 @@ def test_every_point_finds_its_voxel_in_a_batch(data):
     assert found[:, 0].bincount().tolist() == [len(scans[0]), len(scans[1]) - 3]
     first = [voxel.tolist().index(n) for n in range(len(batch["labels"]))]
     assert torch.equal(batch["labels"], batch["point_labels"][first])
-    assert torch.equal(batch["features"], points[first])
+    torch.testing.assert_close(unscaled(batch["features"]), points[first])
     classes = kitti.prediction_step(lambda features, _: torch.ones(len(features), 19), batch)
     assert torch.equal(classes == kitti.IGNORED, voxel < 0)
 
 
 def test_augmentation_turns_and_scales_rigidly(synthetic_scans):
     plain, changed = (
-        kitti.SemanticKitti(synthetic_scans, "train", 0.001, augment=augment)[0]
-        for augment in (False, None)
+        kitti.SemanticKitti(synthetic_scans, "train", 0.001, augment=flag)[0]
+        for flag in (False, None)
     )
-    before, after = (each["features"][each["point_voxel"]] for each in (plain, changed))
+    before, after = (unscaled(each["features"])[each["point_voxel"]] for each in (plain, changed))
     scale = after[0, 2] / before[0, 2]
     assert 0.95 <= scale <= 1.05
     torch.testing.assert_close(after[:, :3].norm(dim=1), before[:, :3].norm(dim=1) * scale)
     assert torch.equal(after[:, 3], before[:, 3])
     assert (after[:, 0] - before[:, 0] * scale).abs().mean() > 0.1
+
+
+def test_a_small_yaw_keeps_the_road_along_x():
+    ahead = torch.tensor([[1.0, 0, 0, 0]])
+    x, y = torch.cat([augment(ahead, max_yaw=10) for _ in range(200)]).T[:2]
+    assert 9 < (y / x).abs().atan().rad2deg().max() <= 10
+    assert 70 < (x < 0).sum() < 130
 
 
 def test_a_sector_is_one_slice_of_the_scan(synthetic_scans):

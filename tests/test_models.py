@@ -152,7 +152,10 @@ def test_engine_trains_it_exactly(devices, make):
 def test_replicate_gives_it_the_right_gradients(devices, make):
     model, reference = twins(make)
     (x, y), places = labelled()[1], devices(3)
-    replicas = dp.replicate(model.to(places[0]), places)
+    # An earlier step may leave tensors with spent graphs in the model.
+    model.to(places[0])(x.to(places[0])).sum().backward()
+    model.zero_grad()
+    replicas = dp.replicate(model, places)
     output = dp.gather(dp.parallel_apply(replicas, dp.scatter(x, places)), "cpu")
     F.cross_entropy(output, y).backward()
     F.cross_entropy(reference(x), y).backward()
@@ -164,6 +167,7 @@ def test_plain_tensors_and_views_of_weights_follow_the_replica(devices):
     class Model(nn.Module):
         def __init__(self, device):
             super().__init__()
+            torch.manual_seed(1)
             self.layer = nn.Linear(5, 3).double().to(device)
             self.constants = {"shift": torch.arange(3.0).to(device)}
             self.transposed = self.layer.weight.T
@@ -172,7 +176,6 @@ def test_plain_tensors_and_views_of_weights_follow_the_replica(devices):
             return x @ self.transposed + self.constants["shift"]
 
     model, reference = Model(devices(1)[0]), Model("cpu")
-    reference.load_state_dict({name: x.cpu() for name, x in model.state_dict().items()})
     engine_for(model, devices(2), loss=F.cross_entropy).fit(labelled())
     plain_loop(reference, groups(labelled(), 2), cross_entropy)
     assert_same_weights(model, reference)

@@ -201,14 +201,31 @@ def check_training(make, make_tensor, places, form, loss_of=loss_on_clouds, step
 FORMS = ["plain", "tensors", "split plain", "split tensors"]
 
 
-@pytest.mark.parametrize(
-    ("replicas", "form"), [(1, "plain"), (2, "plain"), (3, "tensors"), *((2, f) for f in FORMS[2:])]
-)
-def test_replicas_give_a_plain_loops_weights(devices, replicas, form):
+@pytest.mark.parametrize("replicas", [1, 2, 3])
+def test_minkunet_replicas_give_a_plain_loops_weights(replicas):
     def make():
         return with_fixed_statistics(sparse.MinkUNet(2, 3, TINY))
 
-    check_training(make, sparse.SparseTensor, devices(replicas), form)
+    check_training(make, sparse.SparseTensor, ["cpu"] * replicas, "plain")
+
+
+class OneLevel(nn.Sequential):
+    """Every kind of layer once, since each operation is slow on simulated devices."""
+
+    def __init__(self):
+        down, up = sparse.Convolution(2, 4, 2, 2), sparse.ConvolutionTranspose(4, 3, 2, 2)
+        super().__init__(down, sparse.BatchNorm(4), sparse.ReLU(), sparse.Convolution(4, 4, 3), up)
+
+    def forward(self, x, coordinates=None):
+        if coordinates is not None:
+            return self(sparse.SparseTensor(x, coordinates)).F
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(("replicas", "form"), zip([2, 3, 3, 2], FORMS, strict=True))
+def test_replicas_give_a_plain_loops_weights(devices, replicas, form):
+    places = devices(replicas)
+    check_training(lambda: with_fixed_statistics(OneLevel()), sparse.SparseTensor, places, form)
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 3])

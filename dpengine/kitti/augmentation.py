@@ -8,16 +8,17 @@ from torch import Tensor
 from dpengine.sparse.voxels import Voxels
 
 
-def augment(points: Tensor) -> Tensor:
-    """Turn about the vertical axis, mirror half the time, and scale by 0.95 to 1.05.
+def augment(points: Tensor, max_yaw: float = 180) -> Tensor:
+    """Turn by up to `max_yaw` degrees either way, mirror in x and in y, and scale by 0.95 to 1.05.
 
     Draws from torch's generator, which DataLoader seeds separately in each worker.
     """
-    turn, mirror, size = torch.rand(3).tolist()
-    cos, sin = math.cos(2 * math.pi * turn), math.sin(2 * math.pi * turn)
-    side = -1 if mirror < 0.5 else 1
-    rotation = points.new_tensor([[cos, sin, 0], [-sin * side, cos * side, 0], [0, 0, 1]])
-    return torch.cat([points[:, :3] @ (rotation * (0.95 + 0.1 * size)), points[:, 3:]], dim=1)
+    turn, mirror_x, mirror_y, size = (2 * torch.rand(4) - 1).tolist()
+    cos, sin = math.cos(math.radians(max_yaw * turn)), math.sin(math.radians(max_yaw * turn))
+    rotation = points.new_tensor([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+    mirror = points.new_tensor([math.copysign(1, mirror_x), math.copysign(1, mirror_y), 1])
+    moved = points[:, :3] @ (rotation * mirror * (1 + 0.05 * size))
+    return torch.cat([moved, points[:, 3:]], dim=1)
 
 
 def sector(voxels: Voxels, limit: int) -> Voxels:

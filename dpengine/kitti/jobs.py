@@ -31,7 +31,7 @@ def train(
     places = resolve_devices(devices)
     if not resume and holds_a_run(run_dir):
         raise UsageError(f"{run_dir} already holds a run. Choose another, or add --resume.")
-    train_set = _open(data, "train", recipe, max_voxels=recipe.max_voxels)
+    train_set = _open(data, "train", recipe, max_yaw=recipe.max_yaw, max_voxels=recipe.max_voxels)
     val_set = _spread(_open(data, "val", recipe), recipe.validation_scans)
     val_loader = _loader(val_set, places)
 
@@ -137,10 +137,12 @@ def _one_cycle(optimizer: torch.optim.Optimizer, total_steps: int) -> LRSchedule
 
 def _fastest_precision(devices: Sequence[torch.device], recipe: Recipe) -> str:
     """bf16 where the hardware has it: emulated, it is many times slower than fp32."""
+    # On a CPU each new shape of bf16 product compiles a kernel, which only wide layers repay.
+    is_wide = max(recipe.plan.widths) >= 256
 
     def has_bf16(device: torch.device) -> bool:
         if device.type == "cuda":
             return torch.cuda.get_device_capability(device) >= (8, 0)
-        return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        return device.type == "cpu" and is_wide and torch.cpu._is_avx512_bf16_supported()
 
     return "bf16" if recipe.backend == "builtin" and all(map(has_bf16, devices)) else "fp32"

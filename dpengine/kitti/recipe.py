@@ -16,6 +16,7 @@ _FORMAT_VERSION = 1
 class Recipe:
     plan: Plan
     voxel_size: float
+    max_yaw: float
     max_voxels: int | None
     scans_per_batch: int
     batches_per_step: int
@@ -62,6 +63,7 @@ PRESETS = {
     "quick": Recipe(
         Plan((1,) * 8, (16, 32, 48, 64, 48, 32, 32, 24), stem_width=16, stem_size=3),
         voxel_size=0.2,
+        max_yaw=10,
         max_voxels=16_000,
         scans_per_batch=1,
         batches_per_step=2,
@@ -76,6 +78,7 @@ PRESETS = {
     "full": Recipe(
         PLANS["34C"],
         voxel_size=0.05,
+        max_yaw=180,
         max_voxels=None,
         scans_per_batch=2,
         batches_per_step=8,

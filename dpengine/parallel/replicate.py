@@ -29,14 +29,8 @@ def replicate(module: M, devices: Devices, detach: bool = False) -> list[M]:
     survey = Survey(module)
     rows, broadcast = allocate(survey, resolve_devices(devices), first_shares_buffers=True)
     broadcast.run()
-    trainable = [index for index, tensor in enumerate(survey.tensors) if tensor.requires_grad]
-    if trainable and not detach and torch.is_grad_enabled():
-        copies = [row[index] for row in rows for index in trainable]
-        originals = [survey.tensors[index] for index in trainable]
-        linked = iter(_Link.apply(copies, *originals))  # type: ignore[no-untyped-call]
-        for row in rows:
-            for index in trainable:
-                row[index] = next(linked)
+    if not detach and torch.is_grad_enabled():
+        _link(survey.tensors, rows)
     return [cast(M, Mirror(survey, row).model) for row in rows]
 
 
@@ -61,6 +55,19 @@ def allocate(
 def shares_storage(tensor: Tensor, destination: torch.device, buffers_too: bool = False) -> bool:
     """Weights are only read, so one device needs one copy. Forward may write anything else."""
     return tensor.device == destination and (buffers_too or isinstance(tensor, nn.Parameter))
+
+
+def _link(originals: Sequence[Tensor], rows: list[list[Tensor]]) -> None:
+    leaves = [i for i, tensor in enumerate(originals) if tensor.requires_grad and tensor.is_leaf]
+    # A result left from an earlier forward has a spent graph. Linked alone, it is only reached
+    # by a backward that needs it.
+    derived = [[i] for i, tensor in enumerate(originals) if not tensor.is_leaf]
+    for group in filter(None, [leaves, *derived]):
+        copies = [row[index] for row in rows for index in group]
+        linked = iter(_Link.apply(copies, *(originals[i] for i in group)))  # type: ignore[no-untyped-call]
+        for row in rows:
+            for index in group:
+                row[index] = next(linked)
 
 
 class _Link(torch.autograd.Function):

@@ -57,23 +57,18 @@ def _move(x: Any, device: torch.device) -> Any:
     """ME's tensors have no `to`, so build it anew.
 
     Tensors on the same coordinates, such as an input and its target, must stay so to be combined.
-    The latest copy is remembered, weakly, for the others to join.
+    The latest copy's manager is remembered, weakly, for the others to join.
     """
     features = to_device(x.F, device)
-    sibling = getattr(_this_thread, "latest", lambda: None)()
-    origin = (x.coordinate_manager, x.coordinate_map_key, device)
-    if sibling is not None and sibling.dpengine_origin == origin:
-        return type(sibling)(
-            features,
-            coordinate_map_key=sibling.coordinate_map_key,
-            coordinate_manager=sibling.coordinate_manager,
-        )
+    origin = (weakref.ref(x.coordinate_manager), x.coordinate_map_key, device)
+    latest_origin, key, weak_manager = getattr(_this_thread, "latest", (None, None, lambda: None))
+    if latest_origin == origin and (manager := weak_manager()) is not None:
+        return type(x)(features, coordinate_map_key=key, coordinate_manager=manager)
     moved = sparse_tensor(features, x.C, x.tensor_stride)
     if hasattr(x, "unique_index"):  # labels follow the maps of the rows that the user gave
         moved.unique_index = to_device(x.unique_index, device)
         moved.inverse_mapping = to_device(x.inverse_mapping, device)
-    moved.dpengine_origin = origin
-    _this_thread.latest = weakref.ref(moved)
+    _this_thread.latest = origin, moved.coordinate_map_key, weakref.ref(moved.coordinate_manager)
     return moved
 
 

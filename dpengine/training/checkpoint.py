@@ -20,7 +20,7 @@ def path_in(run_dir: Path, name: str) -> Path:
 
 def write(path: Path, contents: dict[str, Any]) -> None:
     """Replace `path` in one move, so that a failure or a kill leaves the old file whole."""
-    contents = map_leaves(_without_numpy, {"format_version": FORMAT_VERSION, **contents})
+    contents = map_leaves(_portable, {"format_version": FORMAT_VERSION, **contents})
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -62,6 +62,8 @@ def read(path: Path) -> dict[str, Any]:
     return contents
 
 
-def _without_numpy(leaf: Any) -> Any:
-    """A schedule written with numpy makes learning rates that a weights-only load refuses."""
+def _portable(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.cpu()
+    # A schedule written with numpy makes learning rates that a weights-only load refuses.
     return leaf.item() if isinstance(leaf, np.generic) else leaf
