@@ -36,7 +36,7 @@ def engine_epoch(model, devices, batches, threads=None, **options):
     def epoch():
         before = torch.get_num_threads()
         torch.set_num_threads(threads or before)
-        with redirect_stderr(StringIO()):
+        with redirect_stderr(StringIO()):  # its messages and warnings
             engine.fit(batches)
         torch.set_num_threads(before)
 

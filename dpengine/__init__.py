@@ -2,37 +2,46 @@
 
 from dpengine import hooks, sparse
 from dpengine.engine import Engine
-from dpengine.errors import UsageError
+from dpengine.errors import InexactWarning, UsageError
 from dpengine.parallel.apply import parallel_apply
+from dpengine.parallel.data_parallel import DataParallel
 from dpengine.parallel.gather import gather
 from dpengine.parallel.markers import Clouds, Fields, Samples, Shared
 from dpengine.parallel.registry import BatchType, register_batch_type
 from dpengine.parallel.replicate import replicate
 from dpengine.parallel.scatter import scatter
+from dpengine.parallel.turns import one_at_a_time
+from dpengine.training.check_report import CheckReport
 from dpengine.training.criteria import counted
 from dpengine.training.history import History
 from dpengine.training.loaders import Capped
 from dpengine.training.quantity import Mean, Sum
 from dpengine.training.state import State
+from dpengine.training.whole_batch import WholeBatch
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BatchType",
     "Capped",
+    "CheckReport",
     "Clouds",
+    "DataParallel",
     "Engine",
     "Fields",
     "History",
+    "InexactWarning",
     "Mean",
     "Samples",
     "Shared",
     "State",
     "Sum",
     "UsageError",
+    "WholeBatch",
     "counted",
     "gather",
     "hooks",
+    "one_at_a_time",
     "parallel_apply",
     "register_batch_type",
     "replicate",

@@ -10,10 +10,13 @@ from torch import nn
 
 from dpengine.errors import UsageError, require_positive
 from dpengine.hooks.defaults import assemble
+from dpengine.parallel.data_parallel import DataParallel
 from dpengine.parallel.devices import Devices, resolve_devices
 from dpengine.parallel.replicas import Replicas
 from dpengine.training import checkpoint, inference
 from dpengine.training import run_dir as folders
+from dpengine.training.check import check
+from dpengine.training.check_report import CheckReport
 from dpengine.training.console import say
 from dpengine.training.executor import Executor
 from dpengine.training.history import History
@@ -44,6 +47,7 @@ class Engine:
         split: Scatter each batch over the devices. `batches_per_step` then defaults to 1.
         precision: "fp32" leaves dtypes alone; "bf16" runs the step under autocast.
         clip_norm: The largest norm of the summed gradient.
+        sync_bn: BatchNorm takes its statistics over all devices. `nn.SyncBatchNorm` always does.
         seed: For torch, numpy and `random` during `fit`. The default is `torch.initial_seed()`.
         run_dir: For logs and checkpoints. None: a new folder under runs/. False: write nothing.
         hooks: Each replaces the default hook of its type.
@@ -63,6 +67,7 @@ class Engine:
         split: bool = False,
         precision: str = "fp32",
         clip_norm: float | None = None,
+        sync_bn: bool = False,
         seed: int | None = None,
         run_dir: PathLike | Literal[False] | None = None,
         hooks: Iterable[object] = (),
@@ -74,7 +79,7 @@ class Engine:
         self.devices = resolve_devices(devices)
         learner = Learner(model, loss)
         self._run = Run(
-            Executor(Replicas(learner, self.devices), split, precision),
+            Executor(Replicas(learner, self.devices), split, precision, sync_bn),
             default_step if step is None else on_model(step),
             Optimization(learner, optimizer, scheduler, clip_norm),
             HookList(assemble(hooks, default_hooks)),
@@ -131,6 +136,16 @@ class Engine:
         own_step = default_prediction if step is None else on_model(step)
         return inference.predict(self._run.executor, loader, own_step)
 
+    def check(self, loader: Iterable[Any]) -> CheckReport:
+        """Compare the devices with one, on the loader's first batches, and print what was found.
+
+        Weights, gradients, optimizers and random generators are left as they were.
+        """
+        require_loader(loader, "The loader")
+        report = check(self._run, loader)
+        say(str(report))
+        return report
+
     def save(self, path: PathLike) -> None:
         """Write a checkpoint of the run as it stands."""
         self._run.save(Path(path).expanduser())
@@ -175,7 +190,7 @@ class Engine:
 def _check_arguments(model: object, step: object, loss: object) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"model must be a torch.nn.Module instance, not {model!r}.")
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(model, DataParallel | nn.DataParallel | nn.parallel.DistributedDataParallel):
         raise UsageError(f"The Engine replaces {type(model).__name__}. Pass model.module.")
     if step is not None and loss is not None:
         raise UsageError(

@@ -1,8 +1,16 @@
-"""The one exception type of dpengine's own."""
+"""dpengine's own exceptions and warnings."""
 
 
 class UsageError(ValueError):
     """An argument, a batch or a file is wrong. The message names the cause and the fix."""
+
+
+class InexactWarning(UserWarning):
+    """The run goes on, but not quite as it would on one device. The message says what to do."""
+
+
+class Abort(KeyboardInterrupt):
+    """A second Ctrl-C: wait for nothing."""
 
 
 def require_positive(name: str, value: object) -> None:

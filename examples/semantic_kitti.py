@@ -38,6 +38,7 @@ def main(args):
         step=step,
         optimizer=torch.optim.AdamW(model.parameters(), lr=0.008),
         scheduler=torch.optim.lr_scheduler.CosineAnnealingLR,
+        sync_bn=True,
         hooks=[
             dp.hooks.Validation("100 steps", step=kitti.scoring_step),
             dp.hooks.Checkpoint("100 steps", highest="miou"),

@@ -1,5 +1,6 @@
 """The plain one-device loop that the Engine is compared with, and small models and data."""
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -7,6 +8,8 @@ from torch.nn import functional as F
 import dpengine as dp
 
 UNEVEN = (3, 11, 1, 7, 5, 2, 9)
+
+unsynced = pytest.mark.filterwarnings("ignore:BatchNorm normalises each device's batch")
 
 
 def sgd(model):

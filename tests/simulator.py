@@ -18,15 +18,17 @@ COUNT = 3
 
 events = Counter()
 touched = set()
+peer_fault = None
+"""If set, called with whatever one device copies from another, to spoil it."""
 _lock = threading.Lock()
 _thread = threading.local()
 _generators = [torch.Generator() for _ in range(COUNT)]
 _SYNCING = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten.bincount}
 
 
-def record(event):
+def record(event, count=1):
     with _lock:
-        events[event] += 1
+        events[event] += count
 
 
 def _with_index(device):
@@ -58,10 +60,11 @@ class SimTensor(torch.Tensor):
         source = next(x.device for x in tensors if isinstance(x, SimTensor))
         target = kwargs.get("device") or source
         target = _with_index(target) if target.type == "sim" else target
+        is_peer_copy = False
         if func is aten.copy_.default:
-            _record_copy(args[1].device, args[0].device, args[2:] == (True,))
+            is_peer_copy = _record_copy(args[1], args[0].device, args[2:] == (True,))
         elif func is aten._to_copy.default:
-            _record_copy(source, target, kwargs.get("non_blocking", False))
+            is_peer_copy = _record_copy(args[0], target, kwargs.get("non_blocking", False))
         else:
             _require_one_device(func, tensors)
         if func.overloadpacket in _SYNCING:
@@ -73,6 +76,8 @@ class SimTensor(torch.Tensor):
         if any(argument.name == "generator" for argument in func._schema.arguments):
             host_kwargs["generator"] = kwargs.get("generator") or _generators[source.index]
         result = func(*host_args, **host_kwargs)
+        if is_peer_copy and peer_fault:
+            peer_fault(result)
         if result is None or target.type == "cpu":
             return result
         if func is aten.copy_.default:
@@ -81,7 +86,10 @@ class SimTensor(torch.Tensor):
         return return_and_correct_aliasing(func, args, kwargs, result)
 
 
-def _record_copy(source, target, non_blocking):
+def _record_copy(tensor, target, non_blocking):
+    """Whether it is one between two simulated devices."""
+    source = tensor.device
+    record("values moved", tensor.numel() * (source != target))
     if target.type == "cpu":
         assert not non_blocking, "the host would read this copy before it arrives"
         record("sync")
@@ -89,6 +97,8 @@ def _record_copy(source, target, non_blocking):
         record("upload" if non_blocking else "blocking upload")
     elif source != target:
         record("peer copy")
+        return True
+    return False
 
 
 def _require_one_device(func, tensors):
@@ -105,6 +115,7 @@ class Backend:
     device_count = staticmethod(lambda: COUNT)
     current_device = staticmethod(lambda: getattr(_thread, "device", 0))
     current_stream = staticmethod(lambda device: getattr(_thread, "stream", "default"))
+    default_stream = staticmethod(lambda device: "default")
     get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
     manual_seed = staticmethod(lambda seed: _generators[Backend.current_device()].manual_seed(seed))
     manual_seed_all = staticmethod(lambda seed: [each.manual_seed(seed) for each in _generators])

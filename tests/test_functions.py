@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_sequence
 
 import dpengine as dp
 from tests.oracle import assert_close, cloud, collated, labelled, mlp, twins
@@ -137,6 +138,66 @@ def test_clouds_are_split_whole_with_their_labels():
     assert torch.equal(second["labels"], clouds[2][2][rows])
 
 
+def test_clouds_are_balanced_by_points():
+    coordinates, _, _ = collated([cloud(points) for points in (90, 10, 20, 30, 25)])
+    assert [len(own) for own in dp.scatter(dp.Clouds(coordinates), CPUS)] == [90, 85]
+    assert [len(own) for own in dp.scatter(dp.Clouds(coordinates), CPUS * 3)] == [
+        90,
+        10,
+        20,
+        30,
+        25,
+    ]
+
+
+def test_outputs_for_shuffled_points_come_back_in_their_order():
+    coordinates, features, _ = collated([cloud(points) for points in (2, 50, 3)])
+    order = torch.randperm(55)
+    batch = (features[order], dp.Clouds(coordinates[order]))
+    (output,) = dp.Engine(nn.Identity(), CPUS, split=True).predict([batch])
+    assert torch.equal(output, features[order])
+    with pytest.raises(dp.UsageError, match=r"dp\.Clouds"):
+        dp.scatter(coordinates[order], CPUS)
+
+
+def test_packed_sequences_are_split_by_sequence(devices):
+    sequences = [torch.randn(length, 2) for length in (2, 5, 1)]
+    first, second = dp.scatter(pack_sequence(sequences, enforce_sorted=False), devices(2))
+    assert (first.batch_sizes.tolist(), second.batch_sizes.tolist()) == ([2, 2, 1, 1, 1], [1])
+    assert second.data.device == devices(2)[1]
+    assert torch.equal(second.data.cpu(), sequences[2])
+
+
+def test_an_object_that_moves_itself_and_containers_are_a_replicas_own(devices):
+    class Movable:
+        def to(self, device):
+            self.device = device
+            return self
+
+    def step(model, batch):
+        assert batch["extra"].pop("movable").device == model.weight.device
+        return model(batch["x"]).sum()
+
+    batch = {"x": torch.ones(2, 1), "extra": dp.Shared({"movable": Movable()})}
+    engine = dp.Engine(nn.Linear(1, 1), devices(2), step=step, split=True, run_dir=False)
+    assert len(engine.fit([batch] * 2)["train/loss"]) == 2
+
+
+def test_gather_pads_and_keeps_sample_order(devices):
+    first, second = torch.ones(1, 3, requires_grad=True), torch.full((2, 1), 2.0)
+    outputs = [
+        {"x": x.to(at), "boxes": list(x)} for x, at in zip((first, second), devices(2), strict=True)
+    ]
+    output = dp.gather(outputs, "cpu")
+    assert output["x"].tolist() == [[1, 1, 1], [2, 0, 0], [2, 0, 0]]
+    assert [box.tolist() for box in output["boxes"]] == [[1, 1, 1], [2], [2]]
+    output["x"].sum().backward()
+    assert first.grad.tolist() == [[1, 1, 1]]
+    assert dp.gather([[1, 2], [3]], "cpu") == dp.gather([dp.Samples([n]) for n in (1, 2, 3)], "cpu")
+    marked = [{"time first": dp.Samples(second, dim=1), "same": dp.Shared(7)}] * 2
+    assert [getattr(x, "shape", x) for x in dp.gather(marked, "cpu").values()] == [(2, 2), 7]
+
+
 def test_shards_can_be_edited_in_place_independently():
     weight = torch.ones(2, requires_grad=True)
     first, second = dp.scatter(torch.ones(4), CPUS)
@@ -152,7 +213,7 @@ def test_shards_can_be_edited_in_place_independently():
         ({"x": torch.ones(4, 2), "mask": torch.ones(1, 2)}, r"batch\['mask'\] holds 1.*dp.Shared"),
         (collated([cloud(5), cloud(6)]), r"batch\[0\] looks like point-cloud.*dp.Clouds"),
         ({"flag": True}, "nothing to split"),
-        ([nn.utils.rnn.pack_sequence([torch.ones(2)])], "PackedSequence"),
+        ([torch.ones(2), nn.Identity()], r"batch\[1\] is a Identity.*move but not split"),
     ],
 )
 def test_scatter_names_what_it_cannot_split(batch, message):
@@ -174,7 +235,7 @@ def test_gather_has_one_rule_for_scalars(count):
     [
         ([{"a": 1}, {"a": 1, "b": 2}], r"output\['b'\] comes from replica 1 but not"),
         ([{"a": torch.ones(1)}, {"a": None}], "NoneType on replica 1"),
-        ([torch.ones(1, 2), torch.ones(1, 3)], r"\(1, 2\), \(1, 3\)"),
+        ([torch.ones(1, 2), torch.ones(3)], r"\(1, 2\), \(3,\)"),
     ],
 )
 def test_gather_names_what_it_cannot_join(outputs, message):

@@ -6,8 +6,18 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import dpengine as dp
 from dpengine.__main__ import main
-from tests.oracle import engine_for, labelled, mlp
+from tests.oracle import (
+    assert_same_weights,
+    cross_entropy,
+    engine_for,
+    groups,
+    labelled,
+    mlp,
+    plain_loop,
+    twins,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -27,6 +37,24 @@ def test_a_step_waits_for_the_gpu_once_a_round_and_once_more():
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert 1 <= sum("called a synchronizing" in str(each.message) for each in caught) <= 3
+
+
+def test_training_on_a_side_stream_that_lags():
+    def make():
+        return torch.nn.Sequential(mlp(), torch.nn.BatchNorm1d(3))
+
+    def step(model, batch):
+        torch.cuda._sleep(10**7)  # whatever reads out of stream order gets stale memory
+        return dp.counted(F.cross_entropy, model(batch[0]), batch[1])
+
+    model, reference = twins(make)
+    engine = engine_for(model, two_replicas(), step=step, sync_bn=True)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        engine.fit(labelled())
+    torch.cuda.synchronize()
+    plain_loop(reference, groups(labelled(), 2), cross_entropy)
+    assert_same_weights(model, reference)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

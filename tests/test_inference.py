@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import dpengine as dp
-from tests.oracle import assert_close, engine_for, joined, labelled, mlp, twins
+from tests.oracle import assert_close, engine_for, joined, labelled, mlp, twins, unsynced
 
 layouts = pytest.mark.parametrize(("replicas", "split"), [(1, False), (3, False), (2, True)])
 
@@ -74,6 +74,7 @@ def test_prediction_is_lazy_and_calls_the_model_by_the_batchs_form():
     assert len(list(batches)) == 1
 
 
+@unsynced
 def test_training_works_after_an_evaluation_in_inference_mode():
     engine = engine_for(with_dropout().double(), loss=F.cross_entropy)
     with torch.inference_mode():

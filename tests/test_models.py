@@ -1,13 +1,17 @@
 """Models that are hard to copy, and models that change between steps."""
 
+import gc
+import sys
 import threading
+import warnings
+import weakref
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import dpengine as dp
 from tests.oracle import (
@@ -16,6 +20,7 @@ from tests.oracle import (
     cross_entropy,
     engine_for,
     groups,
+    joined,
     labelled,
     mlp,
     plain_loop,
@@ -135,8 +140,53 @@ def weight_normed():
     return model
 
 
+def with_old_style_norms():
+    model = mlp()
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        nn.utils.weight_norm(model[0])
+    nn.utils.spectral_norm(model[2])
+    return model
+
+
+class Cached(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+        parametrizations.spectral_norm(self.net[0])
+
+    def forward(self, x):
+        with parametrize.cached():
+            return self.net(x) + self.net[0].weight.sum()
+
+
+def with_a_generated_class():
+    model = mlp()
+
+    class Scaled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * model[2].bias
+
+    model.__class__ = Scaled
+    return model
+
+
+class Uncopyable(nn.Module):
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad * 2)
+
+    def __init__(self):
+        super().__init__()
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            self.net, self.function, self.file = mlp(), self.Double(), sys.__stderr__
+
+    def forward(self, x):
+        assert self.file is sys.__stderr__
+        return self.function.apply(self.net(x))
+
+
 MODELS = [Tied, ReadsParameters, Aliases, Callables, Slotted, Captures, Recurrent, Layouts]
-MODELS += [pruned, weight_normed]
+MODELS += [Uncopyable, pruned, weight_normed, with_old_style_norms, Cached, with_a_generated_class]
 
 
 @pytest.mark.parametrize("make", MODELS)
@@ -155,12 +205,106 @@ def test_replicate_gives_it_the_right_gradients(devices, make):
     # An earlier step may leave tensors with spent graphs in the model.
     model.to(places[0])(x.to(places[0])).sum().backward()
     model.zero_grad()
+    reference(x)
     replicas = dp.replicate(model, places)
     output = dp.gather(dp.parallel_apply(replicas, dp.scatter(x, places)), "cpu")
     F.cross_entropy(output, y).backward()
     F.cross_entropy(reference(x), y).backward()
     for own, expected in zip(model.parameters(), reference.parameters(), strict=True):
         assert_close(None if own.grad is None else own.grad.cpu(), expected.grad)
+
+
+def test_replicas_of_a_generated_class_are_freed_without_the_garbage_collector():
+    model = Cached()
+    gc.disable()
+    try:
+        layer = weakref.ref(dp.replicate(model, ["cpu"] * 2)[1].net[0])
+        assert layer() is None
+    finally:
+        gc.enable()
+
+
+TRANSFORMS = {
+    "scripted": lambda: torch.jit.script(Tied()),
+    "traced": lambda: torch.jit.trace(Tied(), torch.ones(2, 5)),
+    "mixed": lambda: nn.Sequential(nn.Linear(5, 5), torch.jit.script(mlp())),
+    "scripted LSTM": lambda: torch.jit.script(PlainRecurrent()),
+    "symbolically traced": lambda: torch.fx.symbolic_trace(Tied()),
+}
+
+
+class PlainRecurrent(Recurrent):
+    def forward(self, x):
+        return self.head(self.lstm(x.unsqueeze(2))[0][:, -1])
+
+
+scripting = pytest.mark.filterwarnings(r"ignore:`torch\.jit\..*` is deprecated")
+
+
+@scripting
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_scripted_and_traced_models(name):
+    test_engine_trains_it_exactly(lambda count: ["cpu"] * count, TRANSFORMS[name])
+    test_replicate_gives_it_the_right_gradients(lambda count: ["cpu"] * count, TRANSFORMS[name])
+
+
+@scripting
+def test_scripted_models_follow_their_device_and_settings(devices):
+    model = torch.jit.script(nn.Sequential(nn.Linear(5, 3), nn.Dropout(1.0)).double())
+    expected = [model[0](x).detach() for x, _ in labelled()]
+    engine = engine_for(model, devices(2), step=lambda model, batch: model(batch[0]).abs().sum())
+    assert_close(list(engine.predict(labelled())), expected)
+    assert engine.fit(labelled())["train/loss"] == [0] * 4
+
+
+@pytest.mark.parametrize("how", ["wrapped", "in place", "step"])
+def test_compiled_models_train_exactly_and_compile_one_at_a_time(how):
+    def backend(graph, inputs):
+        threads.add(threading.current_thread())
+        assert len(running) == 1
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def loss_of(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1], reduction="sum")
+
+    def step(model, batch):
+        running.append(None)
+        loss = loss_of(model, batch)
+        running.pop()
+        return dp.Sum(loss)
+
+    torch.compiler.reset()
+    (model, reference), threads, running = twins(Tied), set(), []
+    compiled = torch.compile(model, backend=backend) if how == "wrapped" else model
+    if how == "in place":
+        model.compile(backend=backend)
+    if how == "step":
+        running.append(None)
+        step = torch.compile(loss_of, backend=backend)
+    engine_for(compiled, step=step).fit(labelled()[:6])
+    share = 0.5 if how == "step" else 1
+    steps = map(joined, groups(labelled()[:6], 2))
+    plain_loop(reference, steps, lambda model, batch: loss_of(model, batch) * share)
+    assert_same_weights(model, reference)
+    assert len(threads) == 2
+
+
+def test_lazy_layers_are_made_once_and_their_statistics_start_clean(devices):
+    def make():
+        return nn.Sequential(nn.BatchNorm1d(5), nn.LazyLinear(3), nn.LazyBatchNorm1d())
+
+    class Copy:
+        def on_gradients(self, state):
+            if not state.step:
+                weights = {name: x.detach().cpu() for name, x in model.named_parameters()}
+                reference.load_state_dict(weights, strict=False)
+
+    model = make().double()
+    reference = nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 3), nn.BatchNorm1d(3)).double()
+    batches = labelled([1, 4, 3, 5])
+    engine_for(model, devices(2), loss=F.cross_entropy, sync_bn=True, hooks=[Copy()]).fit(batches)
+    plain_loop(reference, groups(batches, 2), cross_entropy)
+    assert_same_weights(model, reference)
 
 
 def test_plain_tensors_and_views_of_weights_follow_the_replica(devices):
@@ -230,6 +374,29 @@ def check_change(places, change):
 @pytest.mark.parametrize("name", CHANGES)
 def test_the_next_step_sees_a_change(devices, name):
     check_change(devices(2), CHANGES[name])
+
+
+def test_the_next_step_sees_changes_to_norms_dropout_and_hooks(devices):
+    def make():
+        return nn.Sequential(mlp(), nn.BatchNorm1d(3), nn.BatchNorm1d(3), nn.Dropout(1.0))
+
+    model, reference = twins(make)
+    optimizer = sgd(reference)
+    engine = engine_for(model, devices(2), loss=F.cross_entropy, sync_bn=True)
+    handles = {m: m[0].register_forward_hook(lambda *args: args[2] * 2) for m in (model, reference)}
+    changes = [
+        lambda each: setattr(each[3], "p", 0.0),
+        lambda each: each[1].eval(),
+        lambda each: setattr(each[2], "momentum", 0.7),
+        lambda each: handles[each].remove(),
+        lambda each: None,
+    ]
+    for change in changes:
+        engine.fit(labelled()[:2])
+        plain_loop(reference, [labelled()[:2]], cross_entropy, optimizer)
+        assert_same_weights(model, reference)
+        change(model)
+        change(reference)
 
 
 def test_the_next_step_sees_new_storage():

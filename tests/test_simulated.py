@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 from torch.nn import functional as F
 
 import dpengine as dp
-from dpengine.parallel import cuda
+from dpengine.parallel import cuda, peers
 from tests.oracle import (
     assert_same_weights,
     cross_entropy,
@@ -91,6 +93,67 @@ def test_traffic_of_a_step(sim, replicas, rounds, count_on_device):
     assert sim.events["coalesced broadcast"] == sim.events["coalesced reduction"] == 1
 
 
+def test_large_outputs_stay_on_their_device(sim):
+    def step(model, batch):
+        return {"loss": cross_entropy(model, [batch]), "image": batch[0].new_ones(10**5)}
+
+    engine = engine_for(mlp().double(), [0, 1], step=step)
+    sim.events.clear()
+    engine.fit(labelled(), labelled())
+    assert 0 < sim.events["values moved"] < 10**5
+
+
+@pytest.fixture
+def unchecked_peers():
+    checks = (peers.are_direct, peers._try)
+    for check in checks:
+        check.cache_clear()
+    yield
+    for check in checks:
+        check.cache_clear()
+
+
+@pytest.mark.parametrize("found_by", ["the check", "the user"])
+def test_peer_copies_that_return_zeros_go_through_the_host(
+    sim, unchecked_peers, monkeypatch, found_by
+):
+    def make():
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(5), mlp())
+
+    monkeypatch.setattr(sim, "peer_fault", torch.Tensor.zero_)
+    if found_by == "the user":
+        monkeypatch.setenv("DPENGINE_PEER_COPIES", "0")
+    model, reference = twins(make)
+    with pytest.warns(UserWarning, match="corrupted") if found_by == "the check" else nullcontext():
+        engine = engine_for(model, [0, 1, 2], loss=F.cross_entropy, sync_bn=True)
+    engine.fit(labelled()[:6])
+    plain_loop(reference, groups(labelled()[:6], 3), cross_entropy)
+    assert_same_weights(model, reference)
+
+
+def test_a_peer_copy_that_hangs_is_an_error(sim, unchecked_peers, monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(sim, "peer_fault", lambda copy: release.wait(60))
+    monkeypatch.setattr(peers, "TIMEOUT_SECONDS", 0.1)
+    with pytest.raises(dp.UsageError, match="DPENGINE_PEER_COPIES=0"):
+        engine_for(mlp(), [0, 1])
+    release.set()
+    for thread in threading.enumerate():
+        if thread.name == "dpengine-peer-check":
+            thread.join()
+
+
+def test_a_checkpoint_from_another_card_touches_only_the_listed_ones(sim):
+    engine = engine_for(mlp().double(), [0], loss=F.cross_entropy)
+    engine.fit(labelled())
+    engine.save("saved.pt")
+    sim.touched.clear()
+    engine_for(mlp().double(), [2, 1], loss=F.cross_entropy).fit(labelled(), resume="saved.pt")
+    assert sim.touched == {1, 2}
+
+
 def test_evaluation_broadcasts_once_and_reads_once_a_round(sim):
-    engine_for(mlp().double(), [0, 1, 2], loss=F.cross_entropy).evaluate(labelled())
+    engine = engine_for(mlp().double(), [0, 1, 2], loss=F.cross_entropy)
+    sim.events.clear()
+    engine.evaluate(labelled())
     assert (sim.events["coalesced broadcast"], sim.events["sync"]) == (1, 3)

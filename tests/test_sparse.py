@@ -17,6 +17,7 @@ from tests.oracle import (
     plain_loop,
     twins,
     uneven_clouds,
+    unsynced,
 )
 
 TINY = sparse.Plan((1,) * 8, (4,) * 8, stem_width=3, stem_size=3)
@@ -222,12 +223,13 @@ class OneLevel(nn.Sequential):
         return super().forward(x)
 
 
-@pytest.mark.parametrize(("replicas", "form"), zip([2, 3, 3, 2], FORMS, strict=True))
+@pytest.mark.parametrize(("replicas", "form"), list(zip([2, 3, 3, 2], FORMS, strict=True)))
 def test_replicas_give_a_plain_loops_weights(devices, replicas, form):
     places = devices(replicas)
     check_training(lambda: with_fixed_statistics(OneLevel()), sparse.SparseTensor, places, form)
 
 
+@unsynced
 @pytest.mark.parametrize("replicas", [1, 2, 3])
 def test_training_batchnorm_normalises_each_batch_alone(replicas):
     def loss_of(model, clouds):

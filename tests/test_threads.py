@@ -2,11 +2,14 @@
 
 import gc
 import threading
+import time
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
 
 import dpengine as dp
 from tests.oracle import cross_entropy, engine_for, joined, labelled, mlp
@@ -65,6 +68,39 @@ def test_the_callers_modes_are_carried_per_call():
     assert in_workers() == {(True, False, False, "cpu")}
 
 
+def test_dispatch_modes_are_carried():
+    with FlopCounterMode(display=False) as counter, dp.one_at_a_time():
+        dp.parallel_apply([torch.mm] * 3, [(torch.ones(2, 2), torch.ones(2, 2))] * 3)
+    assert counter.get_total_flops() == 3 * 16
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_autocast_held_open_does_not_freeze_the_weights(replicas):
+    def losses(context, **options):
+        torch.manual_seed(0)
+        engine = engine_for(mlp(), ["cpu"] * replicas, loss=torch.nn.CrossEntropyLoss(), **options)
+        with context:
+            return engine.fit([(x.float(), y) for x, y in labelled()], epochs=2)
+
+    assert losses(torch.autocast("cpu", torch.bfloat16)) == losses(nullcontext(), precision="bf16")
+
+
+@pytest.mark.parametrize("debugging", [False, True])
+def test_the_first_round_or_every_round_goes_one_at_a_time(debugging):
+    events = []
+
+    def step(model, batch):
+        events.append(len(batch[0]))
+        time.sleep(0.02)  # time for another replica to come in, if it could
+        events.append(len(batch[0]))
+        return cross_entropy(model, [batch])
+
+    with dp.one_at_a_time() if debugging else nullcontext():
+        engine_for(mlp().double(), ["cpu"] * 3, step=step).fit(labelled(range(1, 7)))
+    expected = [rows for rows in range(1, 7 if debugging else 4) for _ in range(2)]
+    assert events[: len(expected)] == expected
+
+
 def test_saved_tensor_hooks_are_carried():
     saved, x = [], torch.ones(1, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
@@ -114,7 +150,7 @@ def test_activations_are_released_without_the_garbage_collector(fail):
             engine.fit(labelled())
         except ZeroDivisionError:
             assert fail
-        assert [ref() for ref in activations] == [None] * (4 if fail else 7)
+        assert {ref() for ref in activations} == {None}
     finally:
         gc.enable()
 

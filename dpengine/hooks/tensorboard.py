@@ -1,6 +1,6 @@
 """Writing what is logged to TensorBoard's event files."""
 
-import uuid
+import time
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,8 @@ class TensorBoard:
                 purge_step=self._first_step,
                 flush_secs=10,
                 # Files are named by the second, and a second writer would erase the first's.
-                filename_suffix=f".{uuid.uuid4().hex[:8]}",
+                # They are read in the order of their names.
+                filename_suffix=f".{time.time_ns()}",
             )
         self._writer.add_scalar(tag, value, state.step)
 

@@ -15,7 +15,7 @@ class Validation(Periodic):
         self._step = step
 
     def act(self, state: State) -> None:
-        if state.val_loader is not None:
+        if state.val_loader is not None and not state.interrupted:
             # disable=None: only on a terminal
             with tqdm(state.val_loader, "validating", leave=False, delay=1, disable=None) as bar:
                 state.evaluate(bar, self._step)

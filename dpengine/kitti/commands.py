@@ -35,6 +35,9 @@ def add_commands(parser: ArgumentParser) -> None:
     training.add_argument("--backend", choices=backends.NAMES, help="(default: builtin)")
     training.add_argument("--steps", type=_count, help="steps in all (default: the preset's)")
     training.add_argument("--seed", type=int, help="for the weights and the data (default: 0)")
+    training.add_argument(
+        "--sync-bn", action="store_true", help="normalise over all devices' scans at once"
+    )
     training.add_argument("--resume", action="store_true", help="continue the run in --run-dir")
     for own in (evaluating, predicting):
         own.add_argument("--checkpoint", default="last", help="last (default), best, or a file")
@@ -80,7 +83,8 @@ def _recipe(args: Namespace) -> Recipe:
     if args.steps:
         recipe = replace(recipe, steps=args.steps, epochs=None)
     seed = recipe.seed if args.seed is None else args.seed
-    return replace(recipe, backend=args.backend or recipe.backend, seed=seed)
+    backend, sync_bn = args.backend or recipe.backend, args.sync_bn or recipe.sync_bn
+    return replace(recipe, backend=backend, seed=seed, sync_bn=sync_bn)
 
 
 def _folder(parser: ArgumentParser, flag: str, description: str) -> None:

@@ -1,6 +1,7 @@
 """Training, evaluating and predicting by a recipe: what the commands do."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from tqdm import tqdm
 
 from dpengine import hooks
 from dpengine.engine import Engine
-from dpengine.errors import UsageError
+from dpengine.errors import InexactWarning, UsageError
 from dpengine.kitti.dataset import SemanticKitti, collate
 from dpengine.kitti.files import write_labels
 from dpengine.kitti.recipe import Recipe
@@ -49,6 +50,7 @@ def train(
         batches_per_step=max(recipe.batches_per_step, len(places)),
         precision=_fastest_precision(places, recipe),
         clip_norm=recipe.clip_norm,
+        sync_bn=recipe.sync_bn,
         run_dir=run_dir,
         hooks=[
             recorder,
@@ -57,7 +59,10 @@ def train(
         ],
     )
     train_loader = _loader(train_set, places, recipe.scans_per_batch, shuffle=True)
-    engine.fit(train_loader, val_loader, recipe.epochs, recipe.steps, resume)
+    with warnings.catch_warnings():
+        # The published recipes normalise each batch by itself, and so do these.
+        warnings.filterwarnings("ignore", "BatchNorm", InexactWarning)
+        engine.fit(train_loader, val_loader, recipe.epochs, recipe.steps, resume)
     return recorder.scores or engine.evaluate(val_loader, scoring_step)
 
 

@@ -30,6 +30,7 @@ class Recipe:
     """At most so many, spread over the split, are scored during training."""
     backend: str = "builtin"
     seed: int = 0
+    sync_bn: bool = False
 
     def model(self) -> MinkUNet:
         return MinkUNet(4, len(CLASSES), self.plan, self.backend)

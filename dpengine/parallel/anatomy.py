@@ -1,10 +1,12 @@
 """What the Python objects inside a model refer to."""
 
 import logging
+import sys
 import threading
 import weakref
 from collections import deque
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import partial, wraps
 from types import (
     BuiltinMethodType,
     CellType,
@@ -13,15 +15,19 @@ from types import (
     MethodType,
     SimpleNamespace,
 )
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from dpengine.parallel import scripted
+
+T = TypeVar("T")
+
 COLLECTIONS = (dict, list, set, deque)
 """The mutable containers."""
 
-REFERENCES = (FunctionType, MethodType, BuiltinMethodType, partial, CellType, weakref.ref)
+REFERENCES = (FunctionType, MethodType, BuiltinMethodType, partial, CellType, weakref.ref, property)
 """Objects that point at things without owning them."""
 
 UNSET = object()
@@ -36,20 +42,53 @@ _BYSTANDERS = (
     torch.utils.data.DataLoader,
     torch.utils.data.Dataset,
 )
+_MACHINERY = ("dpengine.", "torch._dynamo.", "torch._inductor.")
 
 
-@lru_cache(maxsize=4096)
+def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """A cache that lets a generated class go, and with it the model that it closes over."""
+    known: weakref.WeakKeyDictionary[type, T] = weakref.WeakKeyDictionary()
+
+    @wraps(function)
+    def cached(cls: type) -> T:
+        try:
+            return known[cls]
+        except KeyError:
+            return known.setdefault(cls, function(cls))
+
+    return cached
+
+
+@_per_class
 def is_record(cls: type) -> bool:
     """Whether instances are just their attributes, so that copying those copies the instance."""
     if issubclass(cls, nn.Module) or cls is SimpleNamespace:
         return True
     written_in_python = cls is not object and cls.__new__ is object.__new__
     owns_a_resource = hasattr(cls, "__del__")
-    is_ours = cls.__module__.startswith("dpengine.")
-    return written_in_python and not (owns_a_resource or is_ours or issubclass(cls, _BYSTANDERS))
+    is_bystander = issubclass(cls, _BYSTANDERS) or cls.__module__.startswith(_MACHINERY)
+    return written_in_python and not (owns_a_resource or is_bystander)
 
 
-@lru_cache(maxsize=4096)
+def generated_members(cls: type) -> dict[str, Any]:
+    """Methods and properties of classes made at run time, which may close over one instance."""
+    members: dict[str, Any] = {}
+    if _has_generated_base(cls):
+        for base in reversed(cls.__mro__):
+            members |= vars(base) if _is_generated(base) else dict.fromkeys(vars(base))
+    return {name: x for name, x in members.items() if isinstance(x, FunctionType | property)}
+
+
+@_per_class
+def _has_generated_base(cls: type) -> bool:
+    return any(map(_is_generated, cls.__mro__))
+
+
+def _is_generated(cls: type) -> bool:
+    return vars(sys.modules.get(cls.__module__, sys)).get(cls.__qualname__) is not cls
+
+
+@_per_class
 def slots(cls: type) -> tuple[MemberDescriptorType, ...]:
     return tuple(
         member
@@ -94,6 +133,10 @@ def parts(value: Any) -> list[Any]:
         return [cell_value(value)]
     if isinstance(value, weakref.ref):
         return [value()]
+    if isinstance(value, property):
+        return [value.fget, value.fset, value.fdel]
+    if isinstance(value, torch.jit.ScriptModule):
+        return scripted.contents(value)
     cls: type = type(value)
     if is_record(cls):
         attributes = getattr(value, "__dict__", {}).values()

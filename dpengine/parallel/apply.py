@@ -1,5 +1,6 @@
 """`parallel_apply`: call one thing per device, all at once."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -8,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpengine.errors import UsageError
+from dpengine.errors import InexactWarning, UsageError
 from dpengine.parallel.containers import leaves
+from dpengine.parallel.crew import Crew
 from dpengine.parallel.devices import CPU, Device, resolve_device
+from dpengine.parallel.origin import module_of, origin_of
+from dpengine.parallel.turns import Turns, is_debugging
 from dpengine.parallel.workers import Workers
 
 # A call borrows a set of workers, so that nested and concurrent calls never wait for each other.
@@ -28,6 +32,8 @@ def parallel_apply(
     An input that is not a list or tuple is the only positional argument. With fewer inputs than
     callables, the last callables stay idle. Each call has its device current (by default, that of
     its tensors or its module) and runs under the caller's grad mode and autocast.
+
+    A model's replicas take turns at its first call, and always if they draw from one generator.
     """
     if kwargs_tup is None:
         kwargs_tup = [{}] * len(inputs)
@@ -56,15 +62,32 @@ def parallel_apply(
     except IndexError:
         workers = Workers()
     try:
-        return workers.run(jobs, places)
+        return _run(workers, jobs, places)
     finally:
         _idle_workers.append(workers)
 
 
+def _run(workers: Workers, jobs: "list[partial[Any]]", places: list[torch.device]) -> list[Any]:
+    module = module_of(jobs[0]) if len(jobs) > 1 else None
+    if module is None:
+        return workers.run(jobs, places, Crew(len(jobs), is_debugging()))
+    origin, function = origin_of(module), jobs[0].func
+    habits = origin.habits[module.training, getattr(function, "__code__", type(function))]
+    turns = Turns(workers, places, habits, forced=origin.hazard is not None)
+    results = turns.run(jobs)
+    if turns.raced:
+        warnings.warn(
+            "The replicas have begun to draw from a random generator that they share, so this one "
+            "call can't be repeated or recomputed exactly. They take turns from now on.",
+            InexactWarning,
+            stacklevel=3,
+        )
+    return results
+
+
 def _device_of(job: "partial[Any]") -> torch.device:
     """The first accelerator that the call's module or arguments are on."""
-    owner = getattr(job.func, "__self__", job.func)
-    for value in chain([owner], leaves((job.args, job.keywords))):
+    for value in chain([module_of(job)], leaves((job.args, job.keywords))):
         if isinstance(value, nn.Module):
             value = next(chain(value.parameters(), value.buffers()), None)
         if isinstance(value, Tensor) and not value.is_cpu:

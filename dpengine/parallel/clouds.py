@@ -34,13 +34,13 @@ def join(parts: Sequence[Tensor]) -> Tensor:
 
 
 def look_like_coordinates(array: Any) -> bool:
-    """Whether this has the form that sparse collate functions give: int32, clouds in order."""
+    """Whether this has the form that sparse collate functions give: int32, clouds from 0 on."""
     if not isinstance(array, Tensor) or array.dtype != torch.int32 or array.ndim != 2:
         return False
-    if len(array) < 2 or not 3 <= array.shape[1] <= 5 or array[0, 0] != 0:
+    if len(array) < 2 or not 3 <= array.shape[1] <= 5:
         return False
-    steps = array[:, 0].diff()
-    return bool(((steps == 0) | (steps == 1)).all() and (steps == 0).any())
+    numbers = array[:, 0].cpu().unique().tolist()
+    return len(numbers) < len(array) and numbers == list(range(len(numbers)))
 
 
 def _renumber(coordinates: Tensor, shift: int) -> Tensor:

@@ -57,6 +57,11 @@ def _unshare_storage(rebuilt: Any, original: Any) -> None:
             attributes[name] = copy.copy(inner)
 
 
+def is_collated_text(value: Any) -> bool:
+    """DataLoader collates strings, such as file names, into a tuple."""
+    return type(value) is tuple and bool(value) and all(isinstance(item, str) for item in value)
+
+
 def path_to(path: str, container: Any, key: Any) -> str:
     """How a user would write the way to an entry, for error messages."""
     return f"{path}[{key!r}]" if isinstance(container, Mapping | list | tuple) else f"{path}.{key}"

@@ -1,6 +1,7 @@
 """`gather`: join the replicas' nested outputs on one device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 
 from dpengine.errors import UsageError
-from dpengine.parallel.containers import entries, path_to, rebuild
+from dpengine.parallel import clouds
+from dpengine.parallel.containers import entries, is_collated_text, path_to, rebuild
 from dpengine.parallel.devices import Device, resolve_device
+from dpengine.parallel.markers import Clouds, Fields, Marker, Samples, Shared
 from dpengine.parallel.move import move
 from dpengine.parallel.registry import batch_type_of
 
@@ -18,37 +21,84 @@ from dpengine.parallel.registry import batch_type_of
 def gather(outputs: Sequence[Any], target_device: Device, dim: int = 0) -> Any:
     """Join one output per replica into one, keeping container types. Differentiable.
 
-    Tensors and arrays are concatenated along `dim`, and 0-d ones stacked into a vector. A list
-    inside a field holds samples and is concatenated. None stays None. Any other leaf becomes a
-    list with one item per replica. The rules are the same for one replica as for many.
+    Tensors and arrays are concatenated along `dim`, padded with zeros where their other sizes
+    differ; 0-d ones are stacked into a vector. A list inside a field holds samples and is
+    concatenated. None stays None. Any other leaf becomes a list with one item per replica. The
+    rules are the same for one replica as for many, and `scatter`'s markers override them.
     """
     if not outputs:
         raise UsageError("gather got no outputs. Pass the list that parallel_apply returned.")
-    device = resolve_device("cpu" if target_device == -1 else target_device)
-    moved = [move(output, device) for output in outputs]
-    join = _join_fields if isinstance(moved[0], list) else _join
-    return join(moved, "output", dim)
+    if type(outputs[0]) is list and len({len(output) for output in outputs}) == 1:
+        outputs = list(map(Fields, outputs))
+    return Joiner(target(target_device), dim).join(outputs)
 
 
-def _join(values: Sequence[Any], path: str, dim: int) -> Any:
-    first = values[0]
-    _require_alike(values, path)
-    if first is None:
-        return None
-    if batch_type := batch_type_of(first):
-        if batch_type.join is None:
-            raise UsageError(
-                f"{path} is a {type(first).__name__}, which dpengine can't join. Give "
-                "dp.register_batch_type its `join`, or return its tensors."
-            )
-        return batch_type.join(values)
-    if isinstance(first, Tensor | np.ndarray):
-        return _join_arrays(values, path, dim)
-    if isinstance(first, list):
-        return list(chain.from_iterable(values))
-    if entries(first) is not None:
-        return _join_fields(values, path, dim)
-    return list(values)
+def target(name: Device) -> torch.device:
+    return resolve_device("cpu" if name == -1 else name)  # as in torch
+
+
+@dataclass(frozen=True)
+class Joiner:
+    device: torch.device
+    dim: int
+    hold_samples: Callable[[Sequence[list[Any]]], bool] = lambda lists: True
+    """Whether these lists, one from each replica, hold samples and not fields."""
+
+    def join(self, values: Sequence[Any], path: str = "output") -> Any:
+        first = values[0]
+        _require_alike(values, path)
+        if first is None:
+            return None
+        if isinstance(first, Marker):
+            return self._join_marked(first, [marker.value for marker in values], path)
+        if batch_type := batch_type_of(first):
+            if batch_type.join is None:
+                raise UsageError(
+                    f"{path} is a {type(first).__name__}, which dpengine can't join. Give "
+                    "dp.register_batch_type its `join`, or return its tensors."
+                )
+            return batch_type.join(self._moved(values))
+        if isinstance(first, Tensor | np.ndarray):
+            return _join_arrays(self._moved(values), path, self.dim)
+        if is_collated_text(first) or (isinstance(first, list) and self.hold_samples(values)):
+            return self._join_items(values)
+        if entries(first) is not None:
+            return self._join_fields(values, path)
+        return self._moved(values)
+
+    def _join_marked(self, marker: Marker, values: list[Any], path: str) -> Any:
+        if isinstance(marker, Shared):
+            return move(values[0], self.device)
+        if isinstance(marker, Clouds):
+            return clouds.join(self._moved(values))
+        if not isinstance(marker, Samples):
+            return self._join_fields(values, path)
+        if isinstance(values[0], list | tuple):
+            return self._join_items(values)
+        return replace(self, dim=marker.dim).join(values, path)
+
+    def _join_items(self, lists: Sequence[Any]) -> Any:
+        items = self._moved(list(chain.from_iterable(lists)))
+        return tuple(items) if isinstance(lists[0], tuple) else items
+
+    def _join_fields(self, containers: Sequence[Any], path: str) -> Any:
+        contents = [entries(container) or {} for container in containers]
+        for index, own in enumerate(contents):
+            for key in own.keys() ^ contents[0].keys():
+                present, absent = (index, 0) if key in own else (0, index)
+                raise UsageError(
+                    f"{path_to(path, containers[0], key)} comes from replica {present} but not "
+                    f"from replica {absent}. Return it from each, empty where there is nothing "
+                    "to say."
+                )
+        joined = {
+            key: self.join([own[key] for own in contents], path_to(path, containers[0], key))
+            for key in contents[0]
+        }
+        return rebuild(containers[0], joined)
+
+    def _moved(self, values: Sequence[Any]) -> list[Any]:
+        return [move(value, self.device) for value in values]
 
 
 def _require_alike(values: Sequence[Any], path: str) -> None:
@@ -65,37 +115,26 @@ def _require_alike(values: Sequence[Any], path: str) -> None:
             )
 
 
-def _join_fields(containers: Sequence[Any], path: str, dim: int) -> Any:
-    contents = [entries(container) or {} for container in containers]
-    for index, own in enumerate(contents):
-        for key in own.keys() ^ contents[0].keys():
-            present, absent = (index, 0) if key in own else (0, index)
-            raise UsageError(
-                f"{path_to(path, containers[0], key)} comes from replica {present} but not from "
-                f"replica {absent}. Return it from each, empty where there is nothing to say."
-            )
-    joined = {
-        key: _join([own[key] for own in contents], path_to(path, containers[0], key), dim)
-        for key in contents[0]
-    }
-    return rebuild(containers[0], joined)
-
-
 def _join_arrays(arrays: Sequence[Any], path: str, dim: int) -> Any:
     library: Any = torch if isinstance(arrays[0], Tensor) else np
     if all(array.ndim == 0 for array in arrays):
         return library.stack(list(arrays))
     shapes = [tuple(array.shape) for array in arrays]
     rank = len(shapes[0])
-    if not -rank <= dim < rank or any(
-        len(shape) != rank or _without(shape, dim) != _without(shapes[0], dim) for shape in shapes
-    ):
+    if not -rank <= dim < rank or any(len(shape) != rank for shape in shapes):
         raise UsageError(
-            f"{path} has shapes {shapes}, which can't be joined along dim {dim}. Pad them to one "
-            "size, or return a list with a tensor per sample."
+            f"{path} has shapes {shapes}, which can't be joined along dim {dim}. Give them the "
+            "same axes, or return a list with a tensor per sample."
         )
-    return library.concatenate(list(arrays), dim)
+    largest = list(map(max, zip(*shapes, strict=True)))
+    return library.concatenate([_padded(array, largest, dim % rank) for array in arrays], dim)
 
 
-def _without(shape: tuple[int, ...], dim: int) -> list[int]:
-    return [size for axis, size in enumerate(shape) if axis != dim % len(shape)]
+def _padded(array: Any, shape: Sequence[int], except_axis: int) -> Any:
+    lacking = [wanted - size for wanted, size in zip(shape, array.shape, strict=True)]
+    lacking[except_axis] = 0
+    if not any(lacking):
+        return array
+    if isinstance(array, Tensor):
+        return torch.nn.functional.pad(array, [n for after in lacking[::-1] for n in (0, after)])
+    return np.pad(array, [(0, after) for after in lacking])

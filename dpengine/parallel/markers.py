@@ -25,6 +25,10 @@ class Samples(Marker):
         self.dim = dim
 
 
+class Proportional(Samples):
+    """A tensor of another length than the batch, of which each shard gets its fraction."""
+
+
 class Fields(Marker):
     """A list whose items are fields, each of which is split."""
 

@@ -11,8 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpengine.errors import UsageError
-from dpengine.parallel.anatomy import COLLECTIONS, UNSET, cell_value, is_record, slot_value, slots
+from dpengine.parallel import scripted
+from dpengine.parallel.anatomy import (
+    COLLECTIONS,
+    UNSET,
+    cell_value,
+    generated_members,
+    is_record,
+    parts,
+    slot_value,
+    slots,
+)
 from dpengine.parallel.containers import rebuild
 from dpengine.parallel.survey import Survey
 
@@ -38,7 +47,10 @@ class Mirror:
                 shells.append((shell, original))
         for shell, original in shells:
             self._fill(shell, original)
-        self.model: nn.Module = self._copies[id(survey.model)]
+        for shell, original in shells:
+            if isinstance(original, nn.Module):
+                self._give_own_class(shell)
+        self.model: nn.Module = self._copy_of(survey.model)
         self.objects = list(self._copies.values())
 
     def _copy_of(self, original: Any) -> Any:
@@ -68,8 +80,26 @@ class Mirror:
                 elif slot_value(slot, shell) is not UNSET:
                     slot.__delete__(shell)
 
+    def _give_own_class(self, module: nn.Module) -> None:
+        """A generated class may close over the master, as those of `parametrize` do."""
+        cls = type(module)
+        members = generated_members(cls).items()
+        if own := {name: self._copy_of(x) for name, x in members if id(x) in self._private}:
+            module.__class__ = type(cls.__name__, (cls,), own)
+            # Only the garbage collector frees a class, so it must not hold on to the weights.
+            pending = list(own.values())
+            for value in pending:
+                if isinstance(value, CellType) and cell_value(value) is module:
+                    value.cell_contents = weakref.proxy(module)
+                elif issubclass(type(value), FunctionType | property | CellType):
+                    pending += [x for x in parts(value) if not any(x is seen for seen in pending)]
+
     def _copy_immutable(self, original: Any) -> Any:
         own = self._copy_of
+        if isinstance(original, torch.jit.ScriptModule):
+            return scripted.copy_with(original, own)
+        if isinstance(original, property):
+            return property(*map(own, parts(original)))
         if isinstance(original, tuple):
             return rebuild(original, dict(enumerate(map(own, original))))
         if isinstance(original, frozenset):
@@ -106,9 +136,7 @@ def _shell(original: Any, earlier_copy: Any) -> Any:
     """An object of the same type that awaits its contents; None if the type is immutable."""
     cls: Any = type(original)
     if isinstance(original, torch.jit.ScriptModule):
-        raise UsageError(
-            "TorchScript modules can't be replicated. Pass the Python module, or use one device."
-        )
+        return None
     if isinstance(original, nn.Module) and type(earlier_copy) is cls:
         return earlier_copy
     if cls in (dict, OrderedDict, list, set, CellType):

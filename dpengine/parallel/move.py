@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from dpengine.parallel.containers import entries, rebuild
 from dpengine.parallel.markers import Marker
@@ -21,8 +20,6 @@ def move(value: Any, device: torch.device) -> Any:
         return batch_type.move(value, device)
     if isinstance(value, Tensor):
         return to_device(value, device)
-    if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
-        return value.to(device=device)
     if (contents := entries(value)) is not None:
         return rebuild(value, {key: move(item, device) for key, item in contents.items()})
     if callable(getattr(value, "to", None)) and not isinstance(value, nn.Module | type):

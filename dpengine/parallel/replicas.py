@@ -1,22 +1,24 @@
 """The long-lived replicas behind the Engine."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from dpengine.parallel import peers
+from dpengine.parallel.backup import Backup
+from dpengine.parallel.hazards import hazard_in
+from dpengine.parallel.lazy import has_lazy_layers, materialize
 from dpengine.parallel.mirror import Mirror
-from dpengine.parallel.replicate import allocate, shares_storage
+from dpengine.parallel.norm_layers import Layer, layers_of
+from dpengine.parallel.replicate import allocate
 from dpengine.parallel.snapshot import Snapshot
 from dpengine.parallel.survey import Survey
-from dpengine.parallel.transfer import reduce
 from dpengine.parallel.workers import Workers
 
 M = TypeVar("M", bound=nn.Module)
-T = TypeVar("T")
 
 
 class Replicas(Generic[M]):
@@ -29,93 +31,96 @@ class Replicas(Generic[M]):
     def __init__(self, master: M, devices: Sequence[torch.device]) -> None:
         self.master = master
         self.devices = tuple(devices)
+        self.workers = Workers()
         self.modules = [master]
+        self.tensors: list[Tensor] = []
+        """All that the master holds."""
         self.trainable: list[list[Tensor]] = []
         """For each replica, its counterparts of the master's tensors that require gradients."""
-        self._workers = Workers()
+        self.norms: list[Layer] = []
+        self.hazard: str | None = None
         self._mirrors: Sequence[Mirror | None] = [None] * (len(devices) - 1)
         self._snapshot: Snapshot | None = None
-        self._last_summed: list[Tensor] = []
+        self._backup: Backup | None = None
+        self._written: dict[int, Tensor] | None = None
+        self._last_cleared: list[Tensor] = []
+        peers.are_direct(self.devices)  # finds out now, and not in the middle of a step
 
-    def run(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
-        """Run job i on replica i's thread."""
-        return self._workers.run(jobs, self.devices)
+    def refresh(self, trial_calls: Iterable[Callable[[], object]] = ()) -> None:
+        """Give every replica the master's present weights, buffers and settings.
 
-    def refresh(self) -> None:
-        """Give every replica the master's present weights, buffers and settings."""
+        If the master has lazy layers, `trial_calls` of it are made first.
+        """
+        self.workers.wait()
         if self._snapshot is None or not self._snapshot.is_current():
-            self._snapshot = None
+            self._snapshot = self._backup = None
             # Training can't use tensors that an evaluation made in inference mode.
             with torch.inference_mode(False):
+                if has_lazy_layers(self.master):
+                    materialize(self.master, trial_calls)
                 self._rebuild()
         for alias, original in self._aliases:
             alias.data = original  # `original.data = ...` may have given it new storage
         self._broadcast.run()
 
-    @contextmanager
-    def summing_gradients(self) -> Iterator[None]:
-        """Start from no gradients; on leaving, the master holds the sum over all replicas."""
+    def keep_apart(self, written: Iterable[Tensor]) -> None:
+        """Name weights that forward writes. From the first call on, the others are shared.
+
+        Replicas on the master's device would race on a shared weight that they write.
+        """
+        known = (self._written or {}) | {id(weight): weight for weight in written}
+        if self._written is None or len(known) > len(self._written):
+            self._written = known
+            if self.devices[0] in self.devices[1:]:
+                self._snapshot = None
+
+    def shares(self, tensor: Tensor) -> bool:
+        """Whether replicas on this tensor's device use its storage, and not a copy."""
+        is_read_only = self._written is not None and id(tensor) not in self._written
+        return is_read_only and isinstance(tensor, nn.Parameter)
+
+    def begin_step(self) -> None:
+        """Clear the master's gradients, and back up what forward may write."""
         # A weight that has since been frozen or removed must lose its old gradient too.
-        stale = [] if self._last_summed is self._tensors else self._last_summed
-        for tensor in chain(stale, self._tensors):
+        stale = [] if self._last_cleared is self.tensors else self._last_cleared
+        for tensor in chain(stale, self.tensors):
             tensor.grad = None
-        self._last_summed = self._tensors
-        try:
-            with _hooks_suspended(self.trainable[0]) as hooked:
-                yield
-            self._reduce_gradients(hooked)
-        finally:
-            for row in self.trainable[1:]:
-                for tensor in row:
-                    tensor.grad = None
+        self._last_cleared = self.tensors
+        if self._backup:
+            self._backup.take()
+        else:
+            written = self._written or {}
+            self._backup = Backup(
+                x for x in self.tensors if not isinstance(x, nn.Parameter) or id(x) in written
+            )
 
-    def scale_gradients(self, index: int, factor: float) -> None:
-        grads = [
-            tensor.grad
-            for tensor in self.trainable[index]
-            if tensor.is_leaf and tensor.grad is not None
-        ]
-        if grads:
-            torch._foreach_mul_(grads, factor)
-
-    def _reduce_gradients(self, hooked: set[int]) -> None:
-        originals = self.trainable[0]
-        addends = [
-            [tensor.grad for tensor in counterparts if tensor.is_leaf]
-            for counterparts in zip(*self.trainable, strict=True)
-        ]
-        sums = reduce(addends, [tensor.device for tensor in originals])
-        through_autograd = []
-        for tensor, total in zip(originals, sums, strict=True):
-            if tensor.is_leaf and id(tensor) not in hooked:
-                tensor.grad = total
-            elif total is not None:
-                through_autograd.append((tensor, total))
-                if tensor.is_leaf:
-                    tensor.grad = None
-        # Hooks run once, on the sum, and a stored view of a weight passes its gradient on.
-        if through_autograd:
-            tensors, grads = zip(*through_autograd, strict=True)
-            torch.autograd.backward(tensors, grads, retain_graph=True)
+    def undo_step(self, settings_too: bool = False) -> None:
+        """Put back the master's tensors as they were at `begin_step`."""
+        if self._snapshot:
+            self._snapshot.restore(tensors_only=not settings_too)
+        if self._backup:
+            self._backup.restore()
 
     def _rebuild(self) -> None:
         survey = Survey(self.master)
-        rows, self._broadcast = allocate(survey, self.devices[1:])
+        rows, self._broadcast = allocate(survey, self.devices[1:], lambda x, _: self.shares(x))
         rows = [list(map(_as_leaf, row, survey.tensors)) for row in rows]
         mirrors = [
             Mirror(survey, row, earlier) for row, earlier in zip(rows, self._mirrors, strict=True)
         ]
         self._mirrors = mirrors
-        self._tensors = survey.tensors
+        self.tensors = survey.tensors
         self.modules = [self.master, *(cast(M, mirror.model) for mirror in mirrors)]
         self.trainable = [
             [tensor for tensor in row if tensor.requires_grad] for row in [survey.tensors, *rows]
         ]
+        self.norms = layers_of(self.modules)
+        self.hazard = hazard_in(survey) if mirrors else None
         self._aliases = [
             (tensor, original)
             for row in rows
             for tensor, original in zip(row, survey.tensors, strict=True)
-            if shares_storage(original, tensor.device)
+            if tensor.device == original.device and self.shares(original)
         ]
         copies = [value for mirror in mirrors for value in mirror.objects]
         for value in copies:
@@ -130,21 +135,3 @@ def _as_leaf(tensor: Tensor, original: Tensor) -> Tensor:
     parameter = nn.Parameter(tensor, original.requires_grad)
     vars(parameter).update(vars(original) | vars(parameter))  # tags that libraries put on weights
     return parameter
-
-
-@contextmanager
-def _hooks_suspended(tensors: Sequence[Tensor]) -> Iterator[set[int]]:
-    """Keep the tensors' gradient hooks from seeing one shard's gradient; yield whose they are."""
-    suspended = [
-        (id(tensor), table, dict(table))
-        for tensor in tensors
-        for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
-        if table and tensor.is_leaf
-    ]
-    for _, table, _ in suspended:
-        table.clear()
-    try:
-        yield {key for key, _, _ in suspended}
-    finally:
-        for _, table, hooks in suspended:
-            table.update(hooks)

@@ -1,6 +1,6 @@
 """`replicate`: copies of a module whose gradients flow back to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce as fold
 from typing import Any, TypeVar, cast
 
@@ -9,7 +9,10 @@ from torch import Tensor, nn
 
 from dpengine.errors import UsageError
 from dpengine.parallel.devices import Devices, resolve_devices
+from dpengine.parallel.hazards import hazard_in
 from dpengine.parallel.mirror import Mirror
+from dpengine.parallel.norm_layers import layers_of
+from dpengine.parallel.origin import origin_of, set_origin
 from dpengine.parallel.survey import Survey
 from dpengine.parallel.transfer import Broadcast, reduce, to_device
 
@@ -27,24 +30,43 @@ def replicate(module: M, devices: Devices, detach: bool = False) -> list[M]:
     if not isinstance(module, nn.Module):
         raise UsageError(f"replicate needs a torch.nn.Module, not a {type(module).__name__}.")
     survey = Survey(module)
-    rows, broadcast = allocate(survey, resolve_devices(devices), first_shares_buffers=True)
+    rows, broadcast = allocate(survey, resolve_devices(devices), _is_weight_or_first)
     broadcast.run()
     if not detach and torch.is_grad_enabled():
         _link(survey.tensors, rows)
-    return [cast(M, Mirror(survey, row).model) for row in rows]
+    replicas = [cast(M, Mirror(survey, row).model) for row in rows]
+    origin = origin_of(module)
+    origin.hazard = hazard_in(survey)
+    for replica in replicas:
+        set_origin(replica.modules(), origin)
+    for layer in layers_of(replicas) if len(replicas) > 1 else []:
+        for copy in layer.copies if layer.asks_for_sync else []:
+            copy.register_forward_pre_hook(_refuse_to_go_unsynced)
+    return replicas
+
+
+def _refuse_to_go_unsynced(layer: nn.Module, args: object) -> None:
+    if layer.training:
+        raise UsageError(
+            "SyncBatchNorm can't be synced here, because its backward must run on every "
+            "replica's thread at once. Train with dp.Engine, which syncs it, or use BatchNorm."
+        )
 
 
 def allocate(
-    survey: Survey, devices: Sequence[torch.device], first_shares_buffers: bool = False
+    survey: Survey, devices: Sequence[torch.device], may_share: Callable[[Tensor, int], bool]
 ) -> tuple[list[list[Tensor]], Broadcast]:
-    """Each replica's stand-ins for the surveyed tensors, and the broadcast that fills them."""
+    """Each replica's stand-ins for the surveyed tensors, and the broadcast that fills them.
+
+    On a tensor's own device, replica i uses the same storage if `may_share(tensor, i)`.
+    """
     rows: list[list[Tensor]] = [[] for _ in devices]
     targets: list[list[Tensor]] = []
     for tensor in survey.tensors:
         targets.append([])
         for index, (row, device) in enumerate(zip(rows, devices, strict=True)):
             destination = survey.destination(tensor, device)
-            if shares_storage(tensor, destination, first_shares_buffers and index == 0):
+            if destination == tensor.device and may_share(tensor, index):
                 row.append(tensor.detach())
             else:
                 row.append(torch.empty_like(tensor, device=destination))
@@ -52,9 +74,9 @@ def allocate(
     return rows, Broadcast(survey.tensors, targets)
 
 
-def shares_storage(tensor: Tensor, destination: torch.device, buffers_too: bool = False) -> bool:
+def _is_weight_or_first(tensor: Tensor, replica: int) -> bool:
     """Weights are only read, so one device needs one copy. Forward may write anything else."""
-    return tensor.device == destination and (buffers_too or isinstance(tensor, nn.Parameter))
+    return replica == 0 or isinstance(tensor, nn.Parameter)
 
 
 def _link(originals: Sequence[Tensor], rows: list[list[Tensor]]) -> None:

@@ -1,183 +1,89 @@
 """`scatter`: cut a nested batch into one shard per device."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
-from dpengine.errors import UsageError
 from dpengine.parallel import clouds
-from dpengine.parallel.containers import entries, path_to, rebuild
+from dpengine.parallel.containers import map_leaves
 from dpengine.parallel.devices import Devices, resolve_devices
-from dpengine.parallel.markers import Clouds, Fields, Samples, Shared
+from dpengine.parallel.layout import Layout
 from dpengine.parallel.move import move
-from dpengine.parallel.registry import BatchType, batch_type_of
-
-_Cut = Callable[[int, int], Any]
-"""Gives samples `start` to `stop` of some part of a batch."""
+from dpengine.parallel.transfer import to_device
 
 
 class Shard(NamedTuple):
     batch: Any
     weight: int
     """What a plain mean over it counts for: its samples, or 1 for a whole loader batch."""
+    rows: tuple[Tensor, ...] = ()
+    """For each ragged field whose samples are interleaved, a mask of the shard's rows."""
 
 
 def scatter(batch: Any, devices: Devices, dim: int = 0) -> list[Any]:
-    """Split a batch evenly by sample, and put shard i on device i. Differentiable.
+    """Split a batch by sample, in order, and put shard i on device i. Differentiable.
 
-    With fewer samples than devices, the last devices get no shard. A top-level list or tuple holds
-    fields; a list inside a field holds samples. `Shared`, `Samples`, `Fields` and `Clouds`
-    override these rules.
+    Shards are even in samples, or for point clouds in points. With fewer samples than devices,
+    the last devices get no shard. A top-level list or tuple holds fields; a list inside a field
+    holds samples. `Shared`, `Samples`, `Fields` and `Clouds` override these rules.
     """
     places = resolve_devices(devices)
     shards = split(batch, len(places), dim)
     return [move(shard.batch, device) for shard, device in zip(shards, places, strict=False)]
 
 
-def split(batch: Any, parts: int, dim: int = 0) -> list[Shard]:
-    """At most `parts` shards, none empty, still where the batch was."""
-    layout = _Layout(batch, dim)
-    each, spare = divmod(layout.samples, parts)
-    bounds = [index * each + min(index, spare) for index in range(parts + 1)]
+def split(batch: Any, parts: int, dim: int = 0, as_chunks: bool = False) -> list[Shard]:
+    """At most `parts` shards, none empty, still where the batch was.
+
+    `as_chunks` gives the sizes of `torch.chunk`: 2, 2, 1 and not 2, 1, 1, 1.
+    """
+    layout = Layout(batch, dim)
+    samples, ragged = layout.samples, layout.row_samples.values()
+    if not samples:
+        return []
+    if ragged:
+        loads = torch.cat([rows.long() for rows in ragged]).bincount(minlength=samples)
+        bounds = _balanced(loads, min(parts, samples))
+    elif as_chunks:
+        bounds = [*range(0, samples, -(-samples // parts)), samples]
+    else:
+        each, spare = divmod(samples, parts)
+        bounds = [index * each + min(index, spare) for index in range(min(parts, samples) + 1)]
+    interleaved = [rows for rows in ragged if (rows.diff() < 0).any()]
     return [
-        Shard(layout.cut(start, stop), stop - start)
+        Shard(
+            layout.cut(start, stop),
+            stop - start,
+            tuple(clouds.rows_of(rows, start, stop) for rows in interleaved),
+        )
         for start, stop in pairwise(bounds)
-        if stop > start
     ]
 
 
-class _Layout:
-    """Where each field of a batch keeps its samples."""
+def in_batch_order(output: Any, shards: Sequence[Shard]) -> Any:
+    """Put a joined output that has a row per point back into the order of the batch's points."""
+    orders = {}
+    for masks in zip(*(shard.rows for shard in shards), strict=True):
+        orders[len(masks[0])] = torch.cat([mask.nonzero()[:, 0] for mask in masks]).argsort()
 
-    def __init__(self, batch: Any, dim: int) -> None:
-        self._sizes: dict[str, int] = {}
-        self._array_lengths: dict[str, int] = {}
-        self._row_samples: dict[int, Tensor] = {}  # of the ragged fields, by number of rows
-        self._unmarked_coordinates: list[str] = []
-        self.cut = self._visit(Fields(batch) if type(batch) is list else batch, "batch", dim)
-        self.samples = self._count_samples()
+    def reorder(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.ndim and len(leaf) in orders:
+            return leaf[to_device(orders[len(leaf)], leaf.device)]
+        return leaf
 
-    def _visit(self, value: Any, path: str, dim: int) -> _Cut:
-        if isinstance(value, Shared):
-            return lambda start, stop: value
-        if isinstance(value, Fields):
-            return self._visit_fields(value.value, path, dim)
-        if isinstance(value, Clouds):
-            return self._visit_registered(value.value, path, clouds.COORDINATES)
-        if isinstance(value, Samples):
-            if isinstance(value.value, list | tuple):
-                return self._visit_items(value.value, path)
-            if isinstance(value.value, Tensor):
-                return self._visit_array(value.value, path, value.dim)
-            return self._visit(value.value, path, value.dim)
-        if batch_type := batch_type_of(value):
-            return self._visit_registered(value, path, batch_type)
-        if isinstance(value, Tensor | np.ndarray) and value.ndim:
-            if clouds.look_like_coordinates(value):
-                self._unmarked_coordinates.append(path)
-            return self._visit_array(value, path, dim)
-        if isinstance(value, list) or _is_collated_text(value):
-            return self._visit_items(value, path)
-        if not isinstance(value, PackedSequence) and entries(value) is not None:
-            return self._visit_fields(value, path, dim)
-        if hasattr(value, "to") and not isinstance(value, Tensor):
-            raise _cannot_split(value, path)
-        return lambda start, stop: value
-
-    def _visit_fields(self, container: Any, path: str, dim: int) -> _Cut:
-        contents = entries(container)
-        if contents is None:
-            raise UsageError(f"{path} is marked as Fields, but is no container. Remove the marker.")
-        cuts = {
-            key: self._visit(item, path_to(path, container, key), dim)
-            for key, item in contents.items()
-        }
-        return lambda start, stop: rebuild(
-            container, {key: cut(start, stop) for key, cut in cuts.items()}
-        )
-
-    def _visit_items(self, items: list[Any] | tuple[Any, ...], path: str) -> _Cut:
-        self._sizes[path] = len(items)
-        return lambda start, stop: items[start:stop]
-
-    def _visit_registered(self, value: Any, path: str, batch_type: BatchType) -> _Cut:
-        size, select = batch_type.size, batch_type.select
-        if size is None or select is None:
-            raise _cannot_split(value, path)
-        self._sizes[path] = size(value)
-        if batch_type.row_samples:
-            rows = batch_type.row_samples(value).cpu()
-            if not torch.equal(self._row_samples.setdefault(len(rows), rows), rows):
-                raise UsageError(
-                    f"{path} has as many rows as another sparse field, but other clouds, so fields "
-                    "of that length could belong to either. Use one batch per device instead."
-                )
-        return lambda start, stop: select(value, start, stop)
-
-    def _visit_array(self, array: Any, path: str, dim: int) -> _Cut:
-        if not -array.ndim <= dim < array.ndim:
-            raise UsageError(
-                f"{path} has shape {tuple(array.shape)}, so it can't be split along dim {dim}. "
-                "Give its own axis with dp.Samples(value, dim), or wrap it in dp.Shared(value)."
-            )
-        length = self._array_lengths[path] = array.shape[dim]
-        before = (slice(None),) * (dim % array.ndim)
-
-        def cut(start: int, stop: int) -> Any:
-            if length != self.samples:
-                rows = clouds.rows_of(self._row_samples[length], start, stop)
-                return array[*before, rows if isinstance(array, Tensor) else rows.numpy()]
-            part = array[*before, start:stop]
-            if not isinstance(part, Tensor):
-                return part
-            # Views of one tensor share a version counter, so one replica's in-place edit would
-            # fail another's backward.
-            return part.clone() if part.requires_grad else part.contiguous().data
-
-        return cut
-
-    def _count_samples(self) -> int:
-        if self._unmarked_coordinates and not self._row_samples:
-            raise UsageError(
-                f"{self._unmarked_coordinates[0]} looks like point-cloud coordinates, and "
-                "splitting it by rows would cut a cloud in two. Wrap it in dp.Clouds(value), or "
-                "in dp.Samples(value) if each row is a sample."
-            )
-        sizes = {
-            path: length
-            for path, length in self._array_lengths.items()
-            if length not in self._row_samples
-        } | self._sizes
-        if not sizes:
-            raise UsageError(
-                "The batch has nothing to split: it holds no tensor and no list of samples. "
-                "If the batch itself is a list of samples, wrap it in dp.Samples(batch)."
-            )
-        first, samples = next(iter(sizes.items()))
-        for path, size in sizes.items():
-            if size != samples:
-                raise UsageError(
-                    f"Can't split the batch: {first} holds {samples} samples but {path} holds "
-                    f"{size}. Wrap a field in dp.Shared(value) if every device needs all of it, "
-                    "in dp.Samples(value, dim) if its samples lie along another axis, or in "
-                    "dp.Fields(value) if it is a list of fields."
-                )
-        return samples
+    return map_leaves(reorder, output) if orders else output
 
 
-def _is_collated_text(value: Any) -> bool:
-    """DataLoader collates strings, such as file names, into a tuple."""
-    return type(value) is tuple and bool(value) and all(isinstance(item, str) for item in value)
-
-
-def _cannot_split(value: Any, path: str) -> UsageError:
-    return UsageError(
-        f"{path} is a {type(value).__name__}, which dpengine can move but not split. Use one "
-        "batch per device, wrap it in dp.Shared(value), or give dp.register_batch_type its "
-        "`size` and `select`."
-    )
+def _balanced(loads: Tensor, parts: int) -> list[int]:
+    """Bounds at which each part comes nearest to an even share of the load that is left."""
+    so_far = [0, *loads.cumsum(0).tolist()]
+    bounds = [0]
+    for left in range(parts, 1, -1):
+        start = bounds[-1]
+        target = so_far[start] + (so_far[-1] - so_far[start]) / left
+        stops = range(start + 1, len(loads) - left + 2)
+        bounds.append(min((abs(so_far[stop] - target), stop) for stop in stops)[1])
+    return [*bounds, len(loads)]

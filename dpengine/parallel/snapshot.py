@@ -1,12 +1,14 @@
 """Noticing cheaply that a module tree has been changed."""
 
 from collections.abc import Iterable
-from itertools import chain, starmap
+from itertools import chain, islice, starmap
 from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor
+from torch.jit import ScriptModule
 
+from dpengine.parallel import scripted
 from dpengine.parallel.anatomy import COLLECTIONS, is_record, slot_value, slots
 
 _describe = attrgetter("requires_grad", "shape", "dtype", "device")
@@ -23,10 +25,13 @@ class Snapshot:
         self._tensors: list[Tensor] = []
         self._containers: list[Any] = []
         self._slots: list[tuple[Any, Any]] = []
+        self._scripts: list[ScriptModule] = []
         for value in objects:
             cls: type = type(value)
             if isinstance(value, Tensor):
                 self._tensors.append(value)
+            elif isinstance(value, ScriptModule):
+                self._scripts.append(value)
             elif isinstance(value, COLLECTIONS):
                 self._containers.append(value)
             elif is_record(cls):
@@ -38,13 +43,37 @@ class Snapshot:
         self._lengths = list(map(len, self._containers))
         self._descriptions = list(map(_describe, self._tensors))
         self._contents = list(self._read_contents())
+        self._script_contents = self._read_scripts()
 
     def is_current(self) -> bool:
         return (
             self._lengths == list(map(len, self._containers))
             and all(map(is_, self._contents, self._read_contents()))
             and self._descriptions == list(map(_describe, self._tensors))
+            and self._script_contents == self._read_scripts()
         )
+
+    def restore(self, tensors_only: bool) -> None:
+        """Put back into the containers what they held, or just the tensors that dicts held."""
+        contents = iter(self._contents)
+        lengths = zip(self._containers, self._lengths, strict=True)
+        held = [(container, list(islice(contents, length))) for container, length in lengths]
+        for container, items in held:
+            if isinstance(container, dict):
+                entries = dict(zip(items, islice(contents, len(items)), strict=True))
+                if tensors_only:
+                    entries = {key: x for key, x in entries.items() if isinstance(x, Tensor)}
+                else:
+                    container.clear()
+                container.update(entries)
+            elif not tensors_only:
+                container.clear()
+                (container.update if isinstance(container, set) else container.extend)(items)
+
+    def _read_scripts(self) -> list[Any]:
+        # Their settings are new Python objects at every reading.
+        values = chain.from_iterable(map(scripted.contents, self._scripts))
+        return [(id(x), _describe(x)) if isinstance(x, Tensor) else x for x in values]
 
     def _read_contents(self) -> Iterable[Any]:
         return chain(

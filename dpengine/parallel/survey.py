@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dpengine.errors import UsageError
-from dpengine.parallel.anatomy import COLLECTIONS, REFERENCES, parts
+from dpengine.parallel.anatomy import COLLECTIONS, REFERENCES, generated_members, parts
 from dpengine.parallel.devices import CPU
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -30,7 +30,9 @@ class Survey:
         self.model = model
         self._found: dict[int, Any] = {}
         self._holders: dict[int, list[int]] = defaultdict(list)
-        self._follow_references(self._walk_owned())
+        references = self._walk_owned()
+        self._owned = set(self._found)
+        self._follow_references(references)
         private = self._with_holders(self._mutable_state())
         self.private = {key: value for key, value in self._found.items() if key in private}
         self.tensors = [value for value in self.private.values() if isinstance(value, Tensor)]
@@ -38,11 +40,15 @@ class Survey:
         if any(map(nn.parameter.is_lazy, self.tensors)):
             raise UsageError(
                 "The model has lazy layers whose weights don't exist yet. Call it once on a "
-                "sample batch first."
+                "batch that reaches them all."
             )
         self._registered = [*model.parameters(), *model.buffers()]
         self._registered_ids = set(map(id, self._registered))
         self._home = self._registered[0].device if self._registered else CPU
+
+    def is_owned(self, value: object) -> bool:
+        """Whether this is a part of the model, of which each replica has its own."""
+        return id(value) in self._owned and id(value) in self.private
 
     def destination(self, tensor: Tensor, device: torch.device) -> torch.device:
         """Where a replica on `device` keeps a tensor: one that the model keeps aside stays so."""
@@ -58,6 +64,7 @@ class Survey:
         for value in pending:
             if isinstance(value, nn.Module):
                 hook_tables.update(id(vars(value).get(name)) for name in _HOOK_TABLES)
+                references += generated_members(type(value)).values()
             for part in self._link(value):
                 is_hook = id(value) in hook_tables and not isinstance(part, nn.Module)
                 if is_hook or isinstance(part, REFERENCES):

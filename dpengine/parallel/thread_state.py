@@ -1,10 +1,12 @@
 """The settings that torch keeps per thread, carried from a caller into a worker."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
-from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch import overrides
+from torch.utils import _python_dispatch as dispatch
 
 
 @contextmanager
@@ -19,28 +21,28 @@ def current_device(device: torch.device) -> Iterator[None]:
 
 
 class ThreadState:
-    """The creating thread's grad mode, autocast, hooks, modes and stream, for one device."""
+    """The creating thread's grad mode, autocast, hooks and modes, and its streams on `devices`."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, devices: Sequence[torch.device]) -> None:
         self._grad = torch.is_grad_enabled()
         self._inference = torch.is_inference_mode_enabled()
         self._autocast = {
             kind: torch.get_autocast_dtype(kind)
-            for kind in {"cpu", device.type}
+            for kind in {"cpu", *(device.type for device in devices)}
             if torch.is_autocast_enabled(kind)
         }
         self._autocast_cache = torch.is_autocast_cache_enabled()
         self._saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-        self._function_modes = _get_current_function_mode_stack()  # the default device is one
-        self._module = getattr(torch, device.type)
-        has_streams = device.type != "cpu" and hasattr(self._module, "current_stream")
-        self._stream = self._module.current_stream(device) if has_streams else None
+        self._function_modes = overrides._get_current_function_mode_stack()  # the default device
+        self._dispatch_modes = dispatch._get_current_dispatch_mode_stack()
+        # Of every device, because a copy between two is ordered by the current stream of both.
+        self._streams = [each for device in set(devices) for each in _side_streams(device)]
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._stream is not None:
-                stack.enter_context(self._module.stream(self._stream))
+            for module, stream in self._streams:
+                stack.enter_context(module.stream(stream))
             if self._inference:
                 stack.enter_context(torch.inference_mode())
             stack.enter_context(torch.set_grad_enabled(self._grad))
@@ -50,6 +52,17 @@ class ThreadState:
                 hooks = torch.autograd.graph.saved_tensors_hooks(*self._saved_tensor_hooks)
                 stack.enter_context(hooks)
             for mode in self._function_modes:
-                _push_mode(mode)
-                stack.callback(_pop_mode)
+                overrides._push_mode(mode)
+                stack.callback(overrides._pop_mode)
+            for mode in self._dispatch_modes:
+                dispatch._push_mode(mode)
+                stack.callback(dispatch._pop_mode, getattr(mode, "_dispatch_key", None))
             yield
+
+
+def _side_streams(device: torch.device) -> Iterator[tuple[Any, Any]]:
+    module = getattr(torch, device.type)
+    if device.type != "cpu" and hasattr(module, "current_stream"):
+        stream = module.current_stream(device)
+        if not hasattr(module, "default_stream") or stream != module.default_stream(device):
+            yield module, stream

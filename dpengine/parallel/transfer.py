@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpengine.parallel import cuda
+from dpengine.parallel import cuda, peers
 
 _Columns = dict[tuple[torch.device, ...], list[Sequence[Tensor]]]
 """Counterparts of one tensor, grouped by the GPUs that they are on."""
@@ -17,6 +17,8 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A differentiable copy, queued on the current stream; the tensor itself if already there."""
     if tensor.device == device:
         return tensor
+    if not peers.are_direct((tensor.device, device)):
+        tensor = tensor.cpu()
     # The host would read a non-blocking copy before it has arrived.
     return cuda.pin(tensor, device).to(device, non_blocking=device.type != "cpu")
 
@@ -35,7 +37,7 @@ class Broadcast:
             for target in its_targets:
                 first_on.setdefault(target.device, target)
             column = list(first_on.values())
-            if len(column) > 1 and cuda.can_coalesce(column):
+            if len(column) > 1 and _can_coalesce(column):
                 self._coalesced[tuple(first_on)].append(column)
             else:
                 self._copies += [(target, source) for target in column[1:]]
@@ -50,7 +52,8 @@ class Broadcast:
             for columns in self._coalesced.values():
                 cuda.broadcast(list(zip(*columns, strict=True)))
             for target, source in self._copies:
-                target.copy_(source, non_blocking=not target.is_cpu)
+                is_direct = source.is_cpu or peers.are_direct((source.device, target.device))
+                target.copy_(source if is_direct else source.cpu(), non_blocking=not target.is_cpu)
 
 
 def reduce(
@@ -75,7 +78,7 @@ def reduce(
             nearest = destination if destination in subtotals else next(iter(subtotals))
             total = to_device(subtotals.pop(nearest), destination)
             column = [total, *subtotals.values()]
-            if subtotals and cuda.can_coalesce(column):
+            if subtotals and _can_coalesce(column):
                 coalesced[destination, *subtotals].append(column)
             else:
                 for subtotal in subtotals.values():
@@ -84,6 +87,10 @@ def reduce(
         for columns in coalesced.values():
             cuda.reduce(list(zip(*columns, strict=True)))
     return sums
+
+
+def _can_coalesce(column: Sequence[Tensor]) -> bool:
+    return cuda.can_coalesce(column) and peers.are_direct(tuple(x.device for x in column))
 
 
 def _add(total: Tensor | None, addend: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from dpengine.errors import Abort
+from dpengine.parallel.crew import Abandoned, Crew
 from dpengine.parallel.thread_state import ThreadState, current_device
 
 T = TypeVar("T")
@@ -25,42 +27,63 @@ class Workers:
     def __init__(self) -> None:
         self._inboxes: dict[int, SimpleQueue[_Task | None]] = {}
         self._pid = os.getpid()
+        self._handed_out: list[_Task] = []
         weakref.finalize(self, _dismiss, self._inboxes)
 
-    def run(self, jobs: Sequence[Callable[[], T]], devices: Sequence[torch.device]) -> list[T]:
+    def run(
+        self,
+        jobs: Sequence[Callable[[], T]],
+        devices: Sequence[torch.device],
+        crew: Crew | None = None,
+        all_cores: bool = False,
+    ) -> list[T]:
         """The jobs' results, or the first job's error once every job has ended.
 
-        Devices beyond the last job stay idle, and keep their share of the cores.
+        Devices beyond the last job stay idle, and keep their share of the cores. Jobs that take
+        turns may have `all_cores`.
         """
-        cores = torch.get_num_threads()
+        cores, crew = torch.get_num_threads(), crew or Crew(len(jobs))
         tasks = [
-            _Task(job, index, devices[index], _share(cores, index, devices))
-            for index, job in enumerate(jobs)
+            _Task(job, crew, i, devices[i], cores if all_cores else _share(cores, i, devices))
+            for i, job in enumerate(jobs)
         ]
         own = tasks[0] if tasks and tasks[0].cores == cores else None
-        handed_out = []
         try:
-            for task in tasks:
-                if task is not own:
-                    task.inherit_thread_state()
-                    self._inbox(task.index).put(task)
-                    handed_out.append(task)
+            self._hand_out([task for task in tasks if task is not own], devices)
             if own:
                 own.run()
-            for task in handed_out:
-                task.done.wait()
+            self.wait()
+        except BaseException as error:
+            crew.abandon()
+            if not isinstance(error, Abort):
+                self.wait()  # no job may go on using the model behind the caller's back
+            raise
         finally:
-            # Even after Ctrl-C, no job may go on using the model behind the caller's back.
-            for task in handed_out:
-                task.done.wait()
             # Setting a worker's count also sets the default for threads yet to start.
             if torch.get_num_threads() != cores or any(task.set_cores for task in tasks):
                 torch.set_num_threads(cores)
         return _results(tasks)
 
+    def wait(self) -> None:
+        """Until every job has ended. Outside `run`, only an `Abort` can have left any."""
+        while self._handed_out:
+            with self._handed_out[-1].unfinished:
+                self._handed_out.pop()
+
+    def _hand_out(self, tasks: Sequence["_Task"], devices: Sequence[torch.device]) -> None:
+        if not tasks:
+            return
+        state = ThreadState(devices)
+        for task in tasks:
+            inbox = self._inbox(task.index)
+            task.inherit(state)
+            inbox.put(task)
+            self._handed_out.append(task)
+
     def _inbox(self, index: int) -> "SimpleQueue[_Task | None]":
         if self._pid != os.getpid():  # threads don't survive a fork
             self._inboxes.clear()
+            self._handed_out.clear()
             self._pid = os.getpid()
         if index not in self._inboxes:
             inbox: SimpleQueue[_Task | None] = SimpleQueue()
@@ -72,26 +95,32 @@ class Workers:
 
 class _Task:
     def __init__(
-        self, job: Callable[[], Any], index: int, device: torch.device, cores: int
+        self, job: Callable[[], Any], crew: Crew, index: int, device: torch.device, cores: int
     ) -> None:
         self.job: Callable[[], Any] | None = job
-        self.index, self.device, self.cores = index, device, cores
+        self.crew, self.index, self.device, self.cores = crew, index, device, cores
         self.set_cores = False
         self.result: Any = None
         self.error: BaseException | None = None
 
-    def inherit_thread_state(self) -> None:
-        self.done = threading.Event()
-        self._state = ThreadState(self.device)
+    def inherit(self, state: ThreadState) -> None:
+        self.unfinished = threading.Lock()
+        self.unfinished.acquire()
+        self._state = state
         self._context = contextvars.copy_context()
 
     def run(self) -> None:
         assert self.job is not None
         try:
             with current_device(self.device):
-                self.result = self.job()
+                self.result = self.crew.serve(self.index, self.job)
+        except Abandoned:
+            pass
+        except Abort:
+            raise
         except BaseException as error:
             self.error = error
+            self.crew.abandon()
         finally:
             self.job = None
 
@@ -106,8 +135,9 @@ class _Task:
                 self._context.run(self.run)
         except BaseException as error:
             self.error = error
+            self.crew.abandon()
         finally:
-            self.done.set()
+            self.unfinished.release()
 
 
 def _share(cores: int, index: int, devices: Sequence[torch.device]) -> int:

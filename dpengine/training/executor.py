@@ -1,35 +1,50 @@
-"""Dealing batches to the replicas, and calling a step on each."""
+"""Dealing batches to the replicas, and setting up each round."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from torch import nn
 
-from dpengine.errors import UsageError
+from dpengine.errors import InexactWarning, UsageError
+from dpengine.parallel import hazards
+from dpengine.parallel.generators import derive_seed
 from dpengine.parallel.move import move
+from dpengine.parallel.norm_layers import Layer
 from dpengine.parallel.replicas import Replicas
 from dpengine.parallel.scatter import Shard, split
+from dpengine.parallel.sync_bn import Precedence, SyncedRound
+from dpengine.parallel.turns import Habits, Turns
+from dpengine.training.round import Round
 from dpengine.training.steps import Learner, LearnerStep
-
-T = TypeVar("T")
 
 _AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16}
 
 
 class Executor:
-    """What training, evaluation and prediction share. A round is at most one shard per replica."""
+    """What training, evaluation and prediction share."""
 
-    def __init__(self, replicas: Replicas[Learner], split: bool, precision: str) -> None:
+    def __init__(
+        self, replicas: Replicas[Learner], split: bool, precision: str, sync_bn: bool
+    ) -> None:
         if precision not in _AUTOCAST_DTYPES:
             raise UsageError(
                 f"precision must be one of {list(_AUTOCAST_DTYPES)}, not {precision!r}."
             )
+        if sync_bn:
+            _require_python_norms(replicas.master.model)
         self.replicas = replicas
         self.split = split
         self.precision = precision
+        self.sync_bn = sync_bn
+        self._precedence: Precedence = set()
+        self._habits: dict[object, Habits] = defaultdict(Habits)
+        self._warned: set[str] = set()
 
     def rounds(self, batches: Iterable[Any]) -> Iterator[list[Shard]]:
         width = len(self.replicas.devices)
@@ -41,17 +56,77 @@ class Executor:
             while shards := [Shard(batch, 1) for batch in islice(remaining, width)]:
                 yield shards
 
-    def forward(
-        self, step: LearnerStep, shards: Sequence[Shard], digest: Callable[[Any, Shard], T]
-    ) -> list[T]:
-        """On each replica's thread: move its shard, call the step, and `digest` the output."""
+    def refresh(self, step: LearnerStep, shards: Sequence[Shard]) -> None:
+        """Bring the replicas up to date. Lazy layers get their sizes from `shards`."""
+        torch.clear_autocast_cache()  # a caller's autocast would keep casts of the old weights
+        self.replicas.refresh(partial(self._call, step, 0, shard) for shard in shards)
 
-        def job(index: int, shard: Shard) -> T:
-            device = self.replicas.devices[index]
-            batch = move(shard.batch, device)
-            dtype = _AUTOCAST_DTYPES[self.precision]
-            with torch.autocast(device.type, dtype) if dtype else nullcontext():
-                output = step(self.replicas.modules[index], batch)
-            return digest(output, shard)
+    def habits(self, activity: str) -> Habits:
+        return self._habits[activity]
 
-        return self.replicas.run([partial(job, *numbered) for numbered in enumerate(shards)])
+    def hazard(self, step: LearnerStep) -> str | None:
+        """Why the replicas must always take turns at this step, if they must."""
+        is_compiled = hazards.is_compiled(step) and len(self.replicas.devices) > 1
+        return hazards.COMPILED if is_compiled else self.replicas.hazard
+
+    def is_synced(self, layer: Layer) -> bool:
+        return self.sync_bn or layer.asks_for_sync
+
+    @contextmanager
+    def round(
+        self,
+        step: LearnerStep,
+        shards: Sequence[Shard],
+        habits: Habits,
+        place: Sequence[int],
+        all_cores: bool = False,
+    ) -> Iterator[Round]:
+        """`place` fixes the shards' random numbers. It ends with the number of the first."""
+        replicas, hazard = self.replicas, self.hazard(step)
+        seeds = [derive_seed([*place[:-1], place[-1] + index]) for index in range(len(shards))]
+        turns = Turns(
+            replicas.workers,
+            replicas.devices,
+            habits,
+            seeds,
+            forced=bool(hazard),
+            all_cores=all_cores,
+        )
+        layers = list(filter(self.is_synced, replicas.norms)) if len(shards) > 1 else []
+        if hazard == hazards.SHARED_BY_HOOKS and any(x.uses_batch_statistics for x in layers):
+            self.warn(
+                "A forward hook can write to an object outside the model, and synced BatchNorm "
+                "interleaves the replicas. If the loss reads that object, move it into the model."
+            )
+        synced = SyncedRound(layers, replicas.devices[0], self._precedence)
+        call = partial(self._call, step)
+        try:
+            with turns, synced.installed(hazard == hazards.COMPILED):
+                yield Round(shards, replicas.devices, call, self._autocast, turns, synced)
+        finally:
+            synced.release()
+
+    def warn(self, message: str) -> None:
+        """Say once that the run is not exact."""
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, InexactWarning, stacklevel=2)
+
+    def _call(self, step: LearnerStep, replica: int, shard: Shard) -> Any:
+        device = self.replicas.devices[replica]
+        batch = move(shard.batch, device)
+        with self._autocast(device):
+            return step(self.replicas.modules[replica], batch)
+
+    def _autocast(self, device: torch.device) -> AbstractContextManager[Any]:
+        dtype = _AUTOCAST_DTYPES[self.precision]
+        return torch.autocast(device.type, dtype) if dtype else nullcontext()
+
+
+def _require_python_norms(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name:
+            raise UsageError(
+                f"{name} is a BatchNorm in TorchScript, which can't be synced. Pass the Python "
+                "module, or leave sync_bn off."
+            )

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from dpengine.training.generators import Generators, States
+from dpengine.parallel.generators import Generators, States
 from dpengine.training.loaders import is_one_shot, length_of, set_epoch
 
 

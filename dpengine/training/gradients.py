@@ -1,101 +1,121 @@
 """One step's forward and backward passes, ending with the summed gradient on the master."""
 
-import warnings
+import math
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from dpengine.errors import UsageError
+from dpengine.parallel import hazards
+from dpengine.parallel.norm_layers import Layer
+from dpengine.parallel.running_stats import merging_statistics
 from dpengine.parallel.scatter import Shard
+from dpengine.parallel.summing import gradients_of, summing
+from dpengine.parallel.turns import Rerun
+from dpengine.training import audit, finite
+from dpengine.training.accumulation import Accumulation
+from dpengine.training.console import say
 from dpengine.training.executor import Executor
-from dpengine.training.report import Report, report_of, require_loss
 from dpengine.training.steps import LearnerStep
-from dpengine.training.strays import require_own_parameters
-from dpengine.training.tally import Tally
 from dpengine.training.weighting import Weighting
 
-_Weighted = list[tuple[Any, float]]
+
+class Outcome(NamedTuple):
+    values: dict[str, Any]
+    """What the step reported, merged."""
+    counted: bool
+    """Whether anything counted towards the loss."""
+    not_finite: list[int]
+    """The replicas at fault if the loss or its gradient is not finite. The model is untouched."""
+    diverged: list[str]
+    """The state that forward left different between replicas, if this step was audited."""
+    rounds: list[list[Shard]]
+    weighting: Weighting
 
 
 class Gradients:
-    """Computes the gradient of the total loss over a step's batches.
-
-    The total is linear in the replicas' loss terms, so its backward pass starts as one weight per
-    term, worked out from the counts. Each replica continues from there on its own thread; one
-    joint `backward()` would run CPU replicas one after the other.
-    """
+    """Computes the gradient of the total loss over a step's batches."""
 
     def __init__(self, executor: Executor, step: LearnerStep) -> None:
         self._executor = executor
         self._replicas = executor.replicas
         self._step = step
-        self._unchecked = set(range(len(self._replicas.devices)))
-        self._warned = False
+        self.habits = executor.habits("training")
+        self._computed = 0
 
-    def compute(self, batches: Sequence[Any]) -> tuple[dict[str, Any], bool]:
-        """The merged reported values, and whether anything counted towards the loss."""
+    def compute(self, batches: Sequence[Any], place: Sequence[int]) -> Outcome:
+        """`place`, such as the run's seed and step, fixes the random numbers."""
         rounds = list(self._executor.rounds(batches))
-        tally = Tally(self._replicas.devices[0])
-        weighting = Weighting(len(rounds), self._replicas.devices[0])
-        self._replicas.refresh()
-        with torch.enable_grad(), self._replicas.summing_gradients():
-            counted = [self._run_round(shards, tally, weighting) for shards in rounds]
-        if not weighting.is_exact and not self._warned:
-            self._warned = True
-            warnings.warn(
-                "The loss has terms with different counts, and accumulation can't weight them all "
-                "exactly. For the exact gradient, use one batch per device a step.",
-                stacklevel=2,
-            )
-        needs_gradient = [flag for flags in counted for flag in flags]
-        if needs_gradient and not any(needs_gradient):
+        # Settled before any rerun, because the number of threads changes how sums round.
+        drew_before = self.habits.draws
+        while True:
+            self._executor.refresh(self._step, [shard for shards in rounds for shard in shards])
+            self._replicas.begin_step()
+            is_due = audit.is_due(self._computed + 1) and len(self._replicas.devices) > 1
+            inspection = audit.Audit(self._replicas, self._merged_norms()) if is_due else None
+            try:
+                outcome = self._attempt(rounds, place, drew_before, inspection)
+            except BaseException as error:
+                self._undo(inspection, settings_too=isinstance(error, Rerun))
+                if not isinstance(error, Rerun):
+                    raise
+                say(f"Running this step again: {error}")
+            else:
+                self._computed += 1
+                return outcome
+
+    def _attempt(
+        self,
+        rounds: list[list[Shard]],
+        place: Sequence[int],
+        drew_before: bool,
+        inspection: audit.Audit | None,
+    ) -> Outcome:
+        executor, replicas = self._executor, self._replicas
+        hazard = executor.hazard(self._step)
+        look_for_strays = audit.is_due(self._computed + 1)
+        total = Accumulation(replicas, len(rounds), look_for_strays)
+        unsynced = [layer for layer in self._merged_norms() if not executor.is_synced(layer)]
+        with (
+            torch.enable_grad(),
+            summing(replicas.trainable) as shares,
+            merging_statistics(unsynced),
+        ):
+            for number, shards in enumerate(rounds):
+                first = (*place, number * len(replicas.devices))
+                all_cores = drew_before or hazard is not None
+                with executor.round(self._step, shards, self.habits, first, all_cores) as round_:
+                    total.add(round_)
+        if total.losses and not total.has_gradient:
             raise UsageError(
                 "The loss doesn't depend on any trainable parameter. Compute it from the model "
                 "that the step is given, without .detach(), .item() or torch.no_grad()."
             )
-        return tally.results(), bool(needs_gradient)
 
-    def _run_round(self, shards: list[Shard], tally: Tally, weighting: Weighting) -> list[bool]:
-        """For each term that counted, whether it had a gradient."""
-        reports = self._executor.forward(self._step, shards, _digest)
-        losses = {index: report["loss"] for index, report in enumerate(reports) if report}
-        shrink, weights = weighting.add_round(list(losses.values()))
-        for report in reports:
-            tally.add(report)
+        statistics = [x.master.running_var for x in replicas.norms if x.tracks_statistics]
+        results = [*gradients_of(replicas.trainable[0]), *statistics]
+        flags = inspection.flags(range(min(map(len, rounds)))) if inspection else []
+        size, *flags = total.tally.flush([finite.size_of(results), *flags])
+        values, at_fault, diverged = total.tally.results(), [], []
+        loss = values.get("loss", 0.0)
+        if not math.isfinite(size + loss) and not finite.are_finite([loss, results]):
+            inputs = [(i, shard.batch) for shards in rounds for i, shard in enumerate(shards)]
+            at_fault = finite.blame(inputs, total.losses, shares)
+            self._undo(inspection)
+        elif inspection:
+            diverged = inspection.conclude(flags)
+        return Outcome(values, bool(total.losses), at_fault, diverged, rounds, total.weighting)
 
-        # Idle replicas have earlier rounds' gradients to shrink too.
-        busy = len(shards) if shrink == 1 else len(self._replicas.devices)
-        terms: list[_Weighted] = [[] for _ in range(busy)]
-        for (index, loss), own in zip(losses.items(), weights, strict=True):
-            terms[index] = [(t.value, w) for t, w in zip(loss.terms, own, strict=True) if w]
-        self._replicas.run([partial(self._backward, i, shrink, own) for i, own in enumerate(terms)])
-        return [_has_gradient(value) for own in terms for value, _ in own]
+    def _merged_norms(self) -> list[Layer]:
+        """Those whose running statistics come from every replica."""
+        if len(self._replicas.devices) == 1:
+            return []
+        # Stepping into a compiled model's layers would break its graph at each of them.
+        is_compiled = self._executor.hazard(self._step) == hazards.COMPILED
+        return [x for x in self._replicas.norms if not is_compiled or self._executor.is_synced(x)]
 
-    def _backward(self, index: int, shrink: float, terms: _Weighted) -> None:
-        if shrink != 1:
-            self._replicas.scale_gradients(index, shrink)
-        live = [(value, weight) for value, weight in terms if _has_gradient(value)]
-        if not live:
-            return
-        values = [value for value, _ in live]
-        if index in self._unchecked:
-            require_own_parameters(values, self._replicas, index)
-            self._unchecked.discard(index)
-        # Otherwise autograd would hand the work to its one thread per device.
-        with torch.autograd.set_multithreading_enabled(False):
-            torch.autograd.backward(values, [torch.full_like(*term) for term in live])
-
-
-def _digest(output: Any, shard: Shard) -> Report:
-    if output is None:
-        return {}
-    report = report_of(output, shard.weight)
-    require_loss(report, output)
-    return report
-
-
-def _has_gradient(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
+    def _undo(self, inspection: audit.Audit | None, settings_too: bool = False) -> None:
+        self._replicas.undo_step(settings_too)
+        if inspection:
+            inspection.weights.restore()

@@ -1,8 +1,8 @@
 """Evaluation and prediction on all replicas."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,23 +12,35 @@ from dpengine.parallel.containers import map_leaves
 from dpengine.parallel.devices import CPU
 from dpengine.parallel.gather import gather
 from dpengine.parallel.move import move
-from dpengine.parallel.scatter import Shard
+from dpengine.parallel.scatter import Shard, in_batch_order
+from dpengine.parallel.turns import Rerun
 from dpengine.training.executor import Executor
 from dpengine.training.report import Report, report_of, require_scores
+from dpengine.training.round import Round
 from dpengine.training.steps import LearnerStep
 from dpengine.training.tally import Tally
 
+T = TypeVar("T")
 
-def evaluate(executor: Executor, loader: Iterable[Any], step: LearnerStep) -> dict[str, Any]:
-    tally = Tally(executor.replicas.devices[0])
-    empty = True
+
+def evaluate(
+    executor: Executor, loader: Iterable[Any], step: LearnerStep, seed: int
+) -> dict[str, Any]:
+    def score(round_: Round) -> list[Report]:
+        reports = round_.forward(_scores)
+        round_.gather(reports)
+        return reports
+
+    tally, seen = Tally(executor.replicas.devices[0]), 0
     with _evaluating(executor):
         for shards in executor.rounds(loader):
-            empty = False
-            for report in executor.forward(step, shards, _scores):
+            if not seen:
+                executor.refresh(step, shards)
+            for report in _run(executor, step, shards, "evaluation", (seed, -1, seen), score):
                 tally.add(report)
             tally.flush()
-    if empty:
+            seen += len(shards)
+    if not seen:
         raise UsageError(
             "The evaluation loader gave no batches. Check its data set and drop_last, and that "
             "it is not an iterator that has been used up."
@@ -37,13 +49,36 @@ def evaluate(executor: Executor, loader: Iterable[Any], step: LearnerStep) -> di
 
 
 def predict(executor: Executor, loader: Iterable[Any], step: LearnerStep) -> Iterator[Any]:
+    def outputs(round_: Round) -> list[Any]:
+        if not executor.split:
+            return round_.forward(lambda output, _: _on_host(output))
+        joined = gather(round_.forward(lambda output, _: output), CPU)
+        return [_on_host(in_batch_order(joined, round_.shards))]
+
+    # From the caller's generator, so that two calls give a random model's different samples.
+    seed, seen = int(torch.randint(2**62, (), device=CPU)), 0
     for shards in executor.rounds(loader):
         if not shards:
             raise UsageError("A batch has no samples to split. Leave such batches out.")
         # Entered for each round, so that the caller's modes hold between yields.
         with _evaluating(executor):
-            outputs = executor.forward(step, shards, _on_host)
-        yield from [gather(outputs, CPU)] if executor.split else outputs
+            executor.refresh(step, shards)
+            results = _run(executor, step, shards, "prediction", (seed, seen), outputs)
+        seen += len(shards)
+        yield from results
+
+
+def _run(
+    executor: Executor,
+    step: LearnerStep,
+    shards: Sequence[Shard],
+    activity: str,
+    place: Sequence[int],
+    work: Callable[[Round], T],
+) -> T:
+    while True:
+        with suppress(Rerun), executor.round(step, shards, executor.habits(activity), place) as own:
+            return work(own)
 
 
 @contextmanager
@@ -54,7 +89,6 @@ def _evaluating(executor: Executor) -> Iterator[None]:
     try:
         learner.eval()
         with torch.no_grad():
-            executor.replicas.refresh()
             yield
     finally:
         learner.train(was_training)  # an override of train() may do more than set flags
@@ -70,6 +104,6 @@ def _scores(output: Any, shard: Shard) -> Report:
     return report
 
 
-def _on_host(output: Any, shard: Shard) -> Any:
+def _on_host(output: Any) -> Any:
     detached = map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, output)
     return move(detached, CPU)

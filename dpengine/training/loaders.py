@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from dpengine.errors import UsageError, require_positive
@@ -61,8 +61,20 @@ def is_one_shot(loader: Any) -> bool:
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
+    for part in _with_samplers(loader):
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+
+
+def own_generators(loader: Any) -> list[Generator]:
+    """Those that the loader and its samplers were given, to shuffle with."""
+    if isinstance(loader, Capped):
+        return own_generators(loader.loader)
+    given = (getattr(part, "generator", None) for part in _with_samplers(loader))
+    return [generator for generator in given if isinstance(generator, Generator)]
+
+
+def _with_samplers(loader: Any) -> Iterable[Any]:
     batch_sampler = getattr(loader, "batch_sampler", None)
     samplers = [getattr(owner, "sampler", None) for owner in (loader, batch_sampler)]
-    for part in {id(part): part for part in (loader, batch_sampler, *samplers)}.values():
-        if part is not None and hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)
+    return {id(part): part for part in (loader, batch_sampler, *samplers)}.values()

@@ -1,15 +1,20 @@
 """The training loop."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from dpengine.errors import UsageError
 from dpengine.training.console import plural, say
-from dpengine.training.gradients import Gradients
+from dpengine.training.exactness import departures
+from dpengine.training.gradients import Outcome
 from dpengine.training.loaders import is_one_shot, length_of
 from dpengine.training.run import Run
+from dpengine.training.signals import Interruption
 from dpengine.training.state import State
+
+_MOST_FAULTS_IN_A_ROW = 20
 
 
 class Fit:
@@ -28,7 +33,8 @@ class Fit:
         self._run, self._loader = run, loader
         self._epochs = math.inf if epochs is None else epochs
         self._steps = math.inf if steps is None else steps
-        self._gradients = Gradients(run.executor, run.training_step)
+        self._faults_in_a_row = 0
+        self._said_why_in_turns = False
         self._steps_per_epoch: int | None = None
         self._total_steps = steps
         if (length := length_of(loader)) is not None:
@@ -50,8 +56,9 @@ class Fit:
         if not run.learner.model.training:
             run.learner.train()
         self._announce()
-        state = State(run, val_loader, self._steps_per_epoch, self._total_steps)
-        with run.own_randomness(), state.cleanup:
+        interruption = Interruption()
+        state = State(run, interruption, val_loader, self._steps_per_epoch, self._total_steps)
+        with interruption.deferred(), run.own_randomness(), state.cleanup:
             try:
                 self._loop(state)
             except BaseException as error:
@@ -63,7 +70,7 @@ class Fit:
         run, first_step = self._run, self._run.step
         ran_dry = False
         run.hooks.call("on_fit_start", state)
-        while not (self.is_complete or state.stopping or ran_dry):
+        while not (self.is_complete or state.stopping or state.interrupted or ran_dry):
             batches, epoch_ended = run.feed.take(run.batches_per_step, run.epoch)
             ran_dry = not batches and not run.feed.position
             if batches:
@@ -83,15 +90,40 @@ class Fit:
     def _step(self, batches: list[Any], state: State) -> None:
         run = self._run
         run.hooks.call("on_step_start", state)
-        state.values, counted = self._gradients.compute(batches)
-        state.skipped = not counted
-        if counted:
+        outcome = run.gradients.compute(batches, (run.seed, run.step))
+        self._comment_on(outcome)
+        state.values, state.skipped = (
+            outcome.values,
+            bool(outcome.not_finite or not outcome.counted),
+        )
+        if not state.skipped:
             run.hooks.call("on_gradients", state)
             run.optimization.update()
         run.feed.advance(len(batches))
         run.step += 1
         state.log_all("train", state.values)
         run.hooks.call("on_step_end", state)
+
+    def _comment_on(self, outcome: Outcome) -> None:
+        run, executor = self._run, self._run.executor
+        for message in departures(executor, outcome):
+            executor.warn(message)
+        if not self._said_why_in_turns and len(executor.replicas.devices) > 1:
+            draws = "they draw from a random generator that they share" * run.gradients.habits.draws
+            if reason := executor.hazard(run.training_step) or draws:
+                self._said_why_in_turns = True
+                say(f"The replicas take turns: {reason}")
+        self._faults_in_a_row = self._faults_in_a_row + 1 if outcome.not_finite else 0
+        if outcome.not_finite:
+            devices = executor.replicas.devices
+            where = ", ".join(f"replica {i} on {devices[i]}" for i in outcome.not_finite)
+            fault = f"Step {run.step + 1} is not finite, starting from {where}"
+            if self._faults_in_a_row >= _MOST_FAULTS_IN_A_ROW:
+                raise FloatingPointError(
+                    f"{fault}, after {self._faults_in_a_row - 1} others like it. None reached the "
+                    "weights. Check the inputs, or lower the learning rate."
+                )
+            warnings.warn(f"{fault}. It is skipped.", RuntimeWarning, stacklevel=2)
 
     def _announce(self) -> None:
         run, devices = self._run, self._run.executor.replicas.devices

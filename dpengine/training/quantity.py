@@ -12,12 +12,13 @@ from dpengine.errors import UsageError
 from dpengine.parallel.move import move
 from dpengine.parallel.registry import BatchType, register_batch_type
 from dpengine.parallel.transfer import read
+from dpengine.training.deferred import Deferred, compute
 
 Number = Tensor | float
 
 
 class Term(NamedTuple):
-    kind: Literal["Mean", "Sum", "tensor"]
+    kind: Literal["Mean", "Sum", "WholeBatch", "tensor"]
     value: Any
     count: Any = 1
 
@@ -34,7 +35,10 @@ class Quantity:
     @property
     def value(self) -> Any:
         """The terms added up: after `gather`, the loss to call `backward` on."""
-        return sum((term.value for term in self.terms[1:]), self.terms[0].value)
+        first, *rest = (
+            _whole([t]).value if isinstance(t.value, Deferred) else t.value for t in self.terms
+        )
+        return sum(rest, first)
 
     def __add__(self, other: "Quantity | Number") -> "Quantity":
         if not isinstance(other, Quantity | Tensor | Real):
@@ -134,7 +138,13 @@ def _join(quantities: Sequence[Quantity]) -> Quantity:
     return Quantity(list(map(_merge, columns)), quantities[0].finish)
 
 
+def _whole(terms: Sequence[Term]) -> Term:
+    return Term("tensor", compute([term.value for term in terms]) * terms[0].value.factor)
+
+
 def _merge(terms: Sequence[Term]) -> Term:
+    if isinstance(terms[0].value, Deferred):
+        return _whole(terms)
     if terms[0].kind == "Sum":
         return Term("Sum", sum(term.value for term in terms))
     counts = [term.count for term in terms]

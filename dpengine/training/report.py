@@ -68,7 +68,7 @@ def _named(output: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _weighted(term: Term, weight: int) -> Term:
-    return Term("tensor", term.value, weight) if term.kind == "tensor" else term
+    return term._replace(count=weight) if term.kind in ("tensor", "WholeBatch") else term
 
 
 def _describe(output: Any) -> str:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from dpengine.errors import UsageError
+from dpengine.parallel.generators import Generators, States
 from dpengine.training import checkpoint, inference
 from dpengine.training.executor import Executor
 from dpengine.training.feed import Feed
-from dpengine.training.generators import Generators, States
+from dpengine.training.gradients import Gradients
 from dpengine.training.history import History
 from dpengine.training.hook_list import HookList
 from dpengine.training.optimization import Optimization
@@ -29,6 +30,7 @@ class Run:
         self.executor = executor
         self.learner = executor.replicas.master
         self.training_step = training_step
+        self.gradients = Gradients(executor, training_step)
         self.optimization = optimization
         self.hooks = hooks
         self._batches_per_step_given = batches_per_step is not None
@@ -64,7 +66,7 @@ class Run:
         with self._generators.borrowed():
             self._generators.seed(self.seed)
             own_step = self.training_step if step is None else on_model(step)
-            return inference.evaluate(self.executor, loader, own_step)
+            return inference.evaluate(self.executor, loader, own_step, self.seed)
 
     def save(self, path: Path) -> None:
         generators = self._generators.capture() if self._drawing else self._paused_generators
@@ -75,6 +77,7 @@ class Run:
             "seed": self.seed,
             "batches_per_step": self.batches_per_step,
             "generators": generators,
+            "replicas_draw": self.gradients.habits.draws,
         }
         checkpoint.write(path, contents)
 
@@ -91,6 +94,7 @@ class Run:
                 ) from error
         self.step, self.epoch, self.seed = contents["step"], contents["epoch"], contents["seed"]
         self._paused_generators = contents["generators"]
+        self.gradients.habits.draws = contents["replicas_draw"]
         if not self._batches_per_step_given:
             self.batches_per_step = contents["batches_per_step"]
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dpengine.training.history import History
 from dpengine.training.run import Run
+from dpengine.training.signals import Interruption
 from dpengine.training.steps import Step
 
 
@@ -20,11 +21,13 @@ class State:
     def __init__(
         self,
         run: Run,
+        interruption: Interruption,
         val_loader: Iterable[Any] | None,
         steps_per_epoch: int | None,
         total_steps: int | None,
     ) -> None:
         self._run = run
+        self._interruption = interruption
         self.model = run.learner.model
         self.devices = run.executor.replicas.devices
         self.optimizers = run.optimization.optimizers
@@ -37,7 +40,7 @@ class State:
         self.values: dict[str, Any] = {}
         """What the latest training step reported, merged over its batches."""
         self.skipped = False
-        """Whether the latest step made no update, because nothing counted towards its loss."""
+        """Whether the latest step made no update: nothing counted, or it was not finite."""
         self.scores: dict[str, Any] = {}
         """What the latest evaluation reported."""
         self.stopping = False
@@ -54,6 +57,11 @@ class State:
     def epoch(self) -> int:
         """Epochs completed in the whole run."""
         return self._run.epoch
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C or SIGTERM is ending `fit`. Hooks should then skip slow work."""
+        return self._interruption.number is not None
 
     @property
     def history(self) -> History:

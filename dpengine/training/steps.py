@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from dpengine.errors import UsageError
+from dpengine.parallel.hazards import is_compiled
 from dpengine.training.criteria import counted
 
 Step = Callable[[Any, Any], Any]
@@ -27,7 +28,13 @@ LearnerStep = Callable[[Learner, Any], Any]
 def on_model(step: Step) -> LearnerStep:
     if not callable(step):
         raise UsageError(f"step must be a function of (model, batch), not {step!r}.")
-    return lambda learner, batch: step(learner.model, batch)
+
+    def on_learner(learner: Learner, batch: Any) -> Any:
+        return step(learner.model, batch)
+
+    if is_compiled(step):
+        vars(on_learner).update(vars(step))  # the marks that say so
+    return on_learner
 
 
 def default_step(learner: Learner, batch: Any) -> Any:

@@ -11,18 +11,20 @@ from dpengine.training.steps import Learner
 
 
 def require_own_parameters(
-    losses: Sequence[Tensor], replicas: Replicas[Learner], index: int
+    losses: Sequence[Tensor], replicas: Replicas[Learner], owners: Sequence[int]
 ) -> None:
     """Threads would race on a stray parameter's gradient, and nothing would reset it."""
-    own = set(map(id, replicas.trainable[index]))
+    own = {id(tensor) for index in owners for tensor in replicas.trainable[index]}
     for leaf in _leaves(losses):
         if isinstance(leaf, nn.Parameter) and id(leaf) not in own:
-            for name, parameter in replicas.master.model.named_parameters():
-                if parameter is leaf:
-                    raise UsageError(
-                        f"Replica {index}'s loss uses the original model's {name!r}. In a step, "
-                        "use the model that is passed in; in a model, reach weights through self."
-                    )
+            for index, replica in enumerate(replicas.modules):
+                whose = f"replica {index}'s" if index else "the original model's"
+                for name, parameter in replica.model.named_parameters():
+                    if parameter is leaf:
+                        raise UsageError(
+                            f"Replica {owners[0]}'s loss uses {whose} {name!r}. In a step, use the "
+                            "model that is passed in; in a model, reach all tensors through self."
+                        )
             raise UsageError(
                 f"A trainable parameter of shape {tuple(leaf.shape)} from outside the model "
                 "reaches the loss. Make its module an attribute of the model, so that it is "

@@ -1,6 +1,6 @@
 """Merging reported values over replicas and batches."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,14 +61,16 @@ class Tally:
             for _, value, count in quantity.terms:
                 self._unread += [value.detach() if isinstance(value, Tensor) else value, count]
 
-    def flush(self) -> None:
-        """Gather the waiting values on the first device, and read them in one go."""
-        numbers = read(self._unread, self._device)
+    def flush(self, others: Sequence[Any] = ()) -> list[Any]:
+        """Gather the waiting values on the first device, and read them and `others` in one go."""
+        numbers = read([*others, *self._unread], self._device)
+        others, numbers = numbers[: len(others)], numbers[len(others) :]
         for total, value, count in zip(
             self._unread_totals, numbers[::2], numbers[1::2], strict=True
         ):
             total.add(value, count)
         self._unread_totals, self._unread = [], []
+        return others
 
     def results(self) -> dict[str, Any]:
         """Python numbers, or CPU tensors where not scalar. What counted nothing is left out."""

@@ -21,7 +21,7 @@ class Weighting:
     def __init__(self, rounds: int, device: torch.device) -> None:
         self._rounds = rounds
         self._device = device
-        self._kinds: list[str] = []
+        self.kinds: list[str] = []
         self._running: list[list[float]] = []  # each term's count, after each round
 
     def add_round(self, losses: Sequence[Quantity]) -> tuple[float, list[list[float]]]:
@@ -29,12 +29,12 @@ class Weighting:
         if not losses:
             self._rounds -= 1
             return 1.0, []
-        self._kinds = self._kinds or [term.kind for term in losses[0].terms]
+        self.kinds = self.kinds or [term.kind for term in losses[0].terms]
         for loss in losses:
-            require_same_terms("loss", self._kinds, loss.terms)
+            require_same_terms("loss", self.kinds, loss.terms)
         unread = [term.count for loss in losses for term in loss.terms]
         flat = list(map(checked_count, read(unread, self._device)))
-        width = len(self._kinds)
+        width = len(self.kinds)
         counts = [flat[start : start + width] for start in range(0, len(flat), width)]
 
         before = self._running[-1] if self._running else [0.0] * width
@@ -51,7 +51,7 @@ class Weighting:
         final = self._running[-1]
         for done, counts in enumerate(self._running, start=1):
             shrunk_to = self._mass(counts) / self._mass(final) if self._mass(counts) else 1.0
-            for kind, count, total in zip(self._kinds, counts, final, strict=True):
+            for kind, count, total in zip(self.kinds, counts, final, strict=True):
                 if count:
                     wanted = 1 / self._sum_weight(counts, done) if kind == "Sum" else count / total
                     if not math.isclose(shrunk_to, wanted):
@@ -60,7 +60,7 @@ class Weighting:
 
     def _weight(self, term: int, count: float) -> float:
         running = self._running[-1]
-        if self._kinds[term] == "Sum":
+        if self.kinds[term] == "Sum":
             return self._sum_weight(running, len(self._running))
         return count / running[term] if count else 0.0
 
@@ -69,4 +69,4 @@ class Weighting:
         return self._rounds / done if self._mass(running) else 1.0
 
     def _mass(self, counts: Sequence[float]) -> float:
-        return sum(n for kind, n in zip(self._kinds, counts, strict=True) if kind != "Sum")
+        return sum(n for kind, n in zip(self.kinds, counts, strict=True) if kind != "Sum")

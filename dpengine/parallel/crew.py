@@ -1,0 +1,132 @@
+"""Who among the replicas' threads may run, and who waits for whom."""
+
+import queue
+import sys
+import threading
+from collections.abc import Callable, Collection
+from itertools import islice
+from traceback import walk_stack
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+Choice = Callable[[Collection[Any]], Any]
+"""Picks the meeting to hold first, from the keys of those that members are waiting at."""
+
+_PATIENCE_SECONDS = 0.5
+_WAITS_FOR_A_THREAD = {
+    method.__code__ for method in (threading.Barrier.wait, threading.Event.wait, queue.Queue.get)
+}
+_this_thread = threading.local()
+
+
+class Abandoned(BaseException):
+    """Unwinds a job that would wait for one that has failed."""
+
+
+class Seat(NamedTuple):
+    crew: "Crew"
+    replica: int
+
+
+def seat() -> Seat | None:
+    """Where the calling thread's job sits, if it runs one."""
+    return getattr(_this_thread, "seat", None)
+
+
+class _Meeting:
+    def __init__(self) -> None:
+        self.contributions: dict[int, Any] = {}
+        self.outcome: list[Any] = []
+
+
+class Crew:
+    """The jobs of one hand-out. They run side by side, or `in_turns` from the lowest number.
+
+    Jobs can meet to exchange values. A meeting never waits for a particular job: it is held, with
+    whoever has come, once no job can go on. So idle, finished and failed jobs block nobody.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        in_turns: bool = False,
+        on_turn: Callable[[int], None] = lambda index: None,
+        choose: Choice = min,
+        impatient: bool = False,
+    ) -> None:
+        """An `impatient` crew gives up turns if a job seems to wait for another by itself."""
+        self.in_turns = in_turns
+        self._on_turn = on_turn
+        self._choose = choose
+        self._patience = _PATIENCE_SECONDS if impatient else None
+        self._changed = threading.Condition()
+        self._ready = set(range(size))
+        self._running: set[int] = set()
+        self._meetings: dict[Any, _Meeting] = {}
+        self._threads: dict[int, int] = {}
+        self._abandoned = False
+        self._admit()
+
+    def serve(self, index: int, job: Callable[[], T]) -> T:
+        """Run a job on the calling thread. If it fails, the caller must `abandon` the crew."""
+        outer, _this_thread.seat = seat(), Seat(self, index)
+        try:
+            with self._changed:
+                self._threads[index] = threading.get_ident()
+                self._await_turn(index)
+            result = job()
+            with self._changed:
+                self._step_aside(index)
+            return result
+        finally:
+            _this_thread.seat = outer
+
+    def meet(self, index: int, key: Any, value: Any, combine: Callable[[dict[int, Any]], T]) -> T:
+        """Hand in a value. All who come with this key get one `combine` of the values by job."""
+        with self._changed:
+            meeting = self._meetings.setdefault(key, _Meeting())
+            meeting.contributions[index] = value
+            self._step_aside(index)
+            self._await_turn(index)
+            if not meeting.outcome:
+                meeting.outcome.append(combine(dict(sorted(meeting.contributions.items()))))
+            outcome: T = meeting.outcome[0]
+            return outcome
+
+    def abandon(self) -> None:
+        with self._changed:
+            self._abandoned = True
+            self._changed.notify_all()
+
+    def _step_aside(self, index: int) -> None:
+        self._running.remove(index)
+        if self._meetings and not self._running and not self._ready:
+            self._ready = set(self._meetings.pop(self._choose(self._meetings)).contributions)
+        if self._admit():
+            self._changed.notify_all()
+
+    def _admit(self) -> bool:
+        if not self._ready or (self.in_turns and self._running):
+            return False
+        admitted = {min(self._ready)} if self.in_turns else set(self._ready)
+        self._ready -= admitted
+        self._running |= admitted
+        return True
+
+    def _await_turn(self, index: int) -> None:
+        while index not in self._running and not self._abandoned:
+            if not self._changed.wait(self._patience) and self._runner_waits_for_a_thread():
+                self.in_turns, self._patience = False, None
+                self._admit()
+                self._changed.notify_all()
+        if self._abandoned:
+            raise Abandoned
+        if self.in_turns:
+            self._on_turn(index)
+
+    def _runner_waits_for_a_thread(self) -> bool:
+        stacks = sys._current_frames()
+        tops = [stacks.get(self._threads.get(index, 0)) for index in self._running]
+        frames = [frame for top in tops if top for frame, _ in islice(walk_stack(top), 4)]
+        return any(frame.f_code in _WAITS_FOR_A_THREAD for frame in frames)

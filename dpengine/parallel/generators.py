@@ -1,0 +1,92 @@
+"""The process-wide random generators: Python's, numpy's, and torch's for each device."""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpengine.parallel.thread_state import current_device
+
+States = list[Any]
+"""The generators' states, in types that a weights-only load accepts."""
+
+
+class _Generator(NamedTuple):
+    seed: Callable[[int], object]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+
+
+class Generators:
+    """Those of the given accelerators, after the `host`'s. Other devices are never touched."""
+
+    def __init__(self, devices: Iterable[torch.device], host: bool = True) -> None:
+        accelerators = [device for device in dict.fromkeys(devices) if device.type != "cpu"]
+        self._all = [*(_HOST if host else []), *map(_generator_of, accelerators)]
+
+    def seed(self, seed: int) -> None:
+        for generator in self._all:
+            generator.seed(seed % 2**64)
+
+    def capture(self) -> States:
+        return [generator.get_state() for generator in self._all]
+
+    def restore(self, states: States) -> None:
+        """Of states that were captured on more or fewer devices, those that match are used."""
+        for generator, state in zip(self._all, states, strict=False):
+            generator.set_state(state)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Put the generators back as they were, whatever happens inside."""
+        states = self.capture()
+        try:
+            yield
+        finally:
+            self.restore(states)
+
+
+def same_states(first: States, second: States) -> bool:
+    return all(
+        torch.equal(one, other) if isinstance(one, Tensor) else one == other
+        for one, other in zip(first, second, strict=True)
+    )
+
+
+def derive_seed(numbers: Sequence[int]) -> int:
+    """A seed that is unrelated to that of any other numbers, and the same on every machine."""
+    text = ",".join(map(str, numbers))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def _numpy_state() -> tuple[Any, ...]:
+    state: Any = np.random.get_state()
+    return (state[0], state[1].tobytes(), *state[2:])
+
+
+def _set_numpy_state(state: Any) -> None:
+    np.random.set_state((state[0], memoryview(state[1]).cast("I").tolist(), *state[2:]))
+
+
+def _generator_of(device: torch.device) -> _Generator:
+    module = torch.get_device_module(device)
+
+    def seed(seed: int) -> None:
+        with current_device(device):
+            module.manual_seed(seed)
+
+    get_state, set_state = module.get_rng_state, module.set_rng_state
+    return _Generator(seed, partial(get_state, device), lambda state: set_state(state, device))
+
+
+_HOST = [
+    _Generator(random.seed, random.getstate, random.setstate),
+    _Generator(lambda seed: np.random.seed(seed % 2**32), _numpy_state, _set_numpy_state),
+    _Generator(torch.default_generator.manual_seed, torch.get_rng_state, torch.set_rng_state),
+]

@@ -1,0 +1,70 @@
+"""What in a model makes it unsafe for its replicas to run at the same time."""
+
+import dis
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+from torch.jit import ScriptModule
+
+from dpengine.parallel.anatomy import COLLECTIONS, REFERENCES, is_record, parts
+from dpengine.parallel.survey import Survey
+
+COMPILED = "the model is compiled, and compiling is not thread-safe"
+SHARED_BY_HOOKS = "a forward hook can write to an object outside the model, which they would share"
+
+
+def hazard_in(survey: Survey) -> str | None:
+    """Why the replicas must take turns, if they must."""
+    forwards = [getattr(type(module), "forward", None) for module in _python_modules(survey)]
+    if any(map(is_compiled, [*survey.private.values(), *forwards])):
+        return COMPILED
+    for module in _python_modules(survey):
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            if _reaches_outside(hook, survey):
+                return SHARED_BY_HOOKS
+    return None
+
+
+def is_compiled(function: object) -> bool:
+    marks = vars(function) if isinstance(function, FunctionType) else {}
+    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+
+
+def _python_modules(survey: Survey) -> list[nn.Module]:
+    return [module for module in survey.modules if not isinstance(module, ScriptModule)]
+
+
+def _reaches_outside(hook: Any, survey: Survey) -> bool:
+    pending, seen = [hook], set()
+    for value in pending:
+        cls: type = type(value)
+        if id(value) in seen or cls.__module__.startswith("torch.nn.utils."):  # weight norms
+            continue
+        seen.add(id(value))
+        if isinstance(value, FunctionType):
+            if _assigns_outside(value.__code__):
+                return True
+            pending += _mutable_globals(value)
+        if isinstance(value, (*REFERENCES, tuple)):
+            pending += parts(value)
+        elif not survey.is_owned(value) and (isinstance(value, COLLECTIONS) or is_record(cls)):
+            return True
+    return False
+
+
+def _mutable_globals(function: FunctionType) -> Iterator[Any]:
+    for name in function.__code__.co_names:
+        if not callable(value := function.__globals__.get(name)):
+            yield value
+
+
+@lru_cache(maxsize=1024)
+def _assigns_outside(code: CodeType) -> bool:
+    return any(
+        op.opname == "STORE_GLOBAL"
+        or (op.opname == "STORE_DEREF" and op.argval in code.co_freevars)
+        for op in dis.get_instructions(code)
+    )

@@ -1,0 +1,121 @@
+"""Whether replicas run side by side or in turns, and whose random numbers each one draws."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+import torch
+
+from dpengine.parallel.crew import Choice, Crew
+from dpengine.parallel.generators import Generators, States, same_states
+from dpengine.parallel.workers import Workers
+
+T = TypeVar("T")
+
+_debugging = ContextVar("one_at_a_time", default=False)
+
+
+@contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Inside, replicas take turns: for a debugger, or for code that isn't thread-safe."""
+    token = _debugging.set(True)
+    try:
+        yield
+    finally:
+        _debugging.reset(token)
+
+
+def is_debugging() -> bool:
+    return _debugging.get()
+
+
+class Rerun(Exception):  # noqa: N818
+    """The results can't be trusted, for a reason that has now been learnt. Undo and try again."""
+
+
+class Habits:
+    """What has been seen of some code that replicas run."""
+
+    def __init__(self) -> None:
+        self.has_run = False
+        self.draws = False
+        """Whether it has drawn from a generator that replicas share."""
+
+
+class Turns:
+    """Runs the jobs of one round, such as its forward and then its backward passes.
+
+    They take turns the first time, which spares libraries' first-call set-up a race, and for good
+    once they have drawn from a shared generator. Otherwise those generators are only watched.
+
+    With `seeds`, shard i draws a stream of its own on whichever device it is, and the caller's
+    generators are left as they were. That takes `with`.
+    """
+
+    def __init__(
+        self,
+        workers: Workers,
+        devices: Sequence[torch.device],
+        habits: Habits,
+        seeds: Sequence[int] = (),
+        *,
+        forced: bool = False,
+        all_cores: bool = False,
+    ) -> None:
+        self._workers, self._devices, self._habits, self._seeds = workers, devices, habits, seeds
+        self._all_cores = all_cores
+        self._required = forced or habits.draws or len(seeds) == 1 or is_debugging()
+        self._in_turns = self._required or not habits.has_run
+        self._shared = Generators(device for device in devices if devices.count(device) > 1)
+        self._watching = len(devices) > 1 and not habits.draws
+        self._at_start = self._expected = self._shared.capture()
+        self._holder: int | None = None
+        self._paused: dict[int, States] = {}
+        self._exit = ExitStack()
+        self.raced = False
+        """Whether jobs drew from a shared generator while they ran side by side."""
+
+    def __enter__(self) -> "Turns":
+        for device, seed in zip(self._devices, self._seeds, strict=False):
+            if device.type != "cpu" and self._devices.count(device) == 1:
+                own = Generators([device], host=False)
+                self._exit.enter_context(own.borrowed())
+                own.seed(seed)
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if self._holder is not None or self.raced or error_type:
+            self._shared.restore(self._at_start)
+        self._exit.close()
+
+    def run(self, jobs: Sequence[Callable[[], T]], choose: Choice = min) -> list[T]:
+        impatient = self._in_turns and not self._required
+        crew = Crew(len(jobs), self._in_turns, self._hand_over, choose, impatient)
+        results = self._workers.run(jobs, self._devices, crew, self._all_cores)
+        if self._watching:
+            self._inspect()
+            self.raced = self._habits.draws and not crew.in_turns
+        self._in_turns = crew.in_turns
+        self._habits.has_run = True
+        return results
+
+    def _hand_over(self, index: int) -> None:
+        """Load the shared generators with this shard's stream."""
+        if index == self._holder or index >= len(self._seeds):
+            return
+        if self._holder is not None:
+            self._paused[self._holder] = self._inspect()
+        self._holder = index
+        if index in self._paused:
+            self._shared.restore(self._paused[index])
+        else:
+            self._shared.seed(self._seeds[index])
+        if self._watching:
+            self._expected = self._shared.capture()
+
+    def _inspect(self) -> States:
+        states = self._shared.capture()
+        if self._watching and not same_states(states, self._expected):
+            self._habits.draws = True
+        return states

@@ -1,0 +1,98 @@
+"""One round of a training step: forward, weighing the losses, and backward on every replica."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpengine.parallel.replicas import Replicas
+from dpengine.parallel.scatter import Shard
+from dpengine.parallel.summing import gradients_of
+from dpengine.training.report import Report, report_of, require_loss
+from dpengine.training.round import Round
+from dpengine.training.steps import Learner
+from dpengine.training.strays import require_own_parameters
+from dpengine.training.tally import Tally
+from dpengine.training.weighting import Weighting
+
+_Roots = list[tuple[Tensor, Tensor | float]]
+"""Where a backward starts, and with what gradient."""
+
+
+class Accumulation:
+    """Leaves on each replica its part of the gradient of the loss over all rounds so far.
+
+    The total is linear in the replicas' loss terms, so its backward pass starts as one weight per
+    term, worked out from the counts. Each replica continues from there on its own thread; one
+    joint `backward()` would run CPU replicas one after the other.
+    """
+
+    def __init__(self, replicas: Replicas[Learner], rounds: int, look_for_strays: bool) -> None:
+        self._replicas = replicas
+        self._look_for_strays = look_for_strays
+        self.tally = Tally(replicas.devices[0])
+        self.weighting = Weighting(rounds, replicas.devices[0])
+        self.losses: list[tuple[int, Any]] = []
+        """The terms that counted, detached, each with its replica."""
+        self.has_gradient = False
+
+    def add(self, round_: Round) -> None:
+        reports = round_.forward(_digest)
+        gathering = round_.gather(reports)
+        losses = {index: report["loss"] for index, report in enumerate(reports) if report}
+        shrink, weights = self.weighting.add_round(list(losses.values()))
+        for report in reports:
+            self.tally.add(report)
+
+        # Idle replicas have earlier rounds' gradients to shrink too.
+        busy = len(reports) if shrink == 1 else len(self._replicas.devices)
+        own: list[_Roots] = [[] for _ in range(busy)]
+        whole: _Roots = []
+        for (index, loss), its_weights in zip(losses.items(), weights, strict=True):
+            for (kind, value, _), weight in zip(loss.terms, its_weights, strict=True):
+                if weight:
+                    is_live = isinstance(value, Tensor) and value.requires_grad
+                    self.losses.append((index, value.detach() if is_live else value))
+                    if is_live:
+                        (whole if kind == "WholeBatch" else own[index]).append((value, weight))
+        self.has_gradient |= bool(whole or any(own))
+
+        if whole and gathering.host is not None:
+            round_.run([partial(self._backward, i, shrink, []) for i in range(busy)])
+            round_.run_on(gathering.host, partial(self._backward_whole, whole))
+            shrink = 1
+        own = [[*roots, *gathering.gradients(index)] for index, roots in enumerate(own)]
+        handles = [round_.handles(index) if any(own) else [] for index in range(busy)]
+        round_.run([partial(self._backward, i, shrink, own[i], handles[i]) for i in range(busy)])
+
+    def _backward(
+        self, index: int, shrink: float, roots: _Roots, handles: Sequence[Tensor] = ()
+    ) -> None:
+        if shrink != 1 and (grads := gradients_of(self._replicas.trainable[index])):
+            torch._foreach_mul_(grads, shrink)
+        if self._look_for_strays:
+            require_own_parameters([value for value, _ in roots], self._replicas, [index])
+        _backward_from([*roots, *((handle, handle.detach()) for handle in handles)])
+
+    def _backward_whole(self, roots: _Roots) -> None:
+        if self._look_for_strays:
+            everyone = range(len(self._replicas.devices))
+            require_own_parameters([value for value, _ in roots], self._replicas, everyone)
+        # The function may have used a part of its replica's graph that other terms need too.
+        _backward_from(roots, retain_graph=True)
+
+
+def _backward_from(roots: _Roots, retain_graph: bool = False) -> None:
+    if roots:
+        grads = [g if isinstance(g, Tensor) else torch.full_like(value, g) for value, g in roots]
+        torch.autograd.backward([value for value, _ in roots], grads, retain_graph)
+
+
+def _digest(output: Any, shard: Shard) -> Report:
+    if output is None:
+        return {}
+    report = report_of(output, shard.weight)
+    require_loss(report, output)
+    return report

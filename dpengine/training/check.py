@@ -1,0 +1,193 @@
+"""`Engine.check`: the devices against one, on the user's own model and first batches."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpengine.errors import UsageError
+from dpengine.parallel.backup import Backup
+from dpengine.parallel.containers import map_leaves
+from dpengine.parallel.generators import Generators
+from dpengine.parallel.lazy import has_lazy_layers
+from dpengine.parallel.replicas import Replicas
+from dpengine.parallel.scatter import Shard
+from dpengine.parallel.snapshot import Snapshot
+from dpengine.parallel.survey import Survey
+from dpengine.training import diagnosis, reference
+from dpengine.training.check_report import CheckReport
+from dpengine.training.executor import Executor
+from dpengine.training.finite import size_of
+from dpengine.training.gradients import Gradients, Outcome
+from dpengine.training.loaders import is_one_shot, own_generators
+from dpengine.training.run import Run
+
+_ROUNDS = 2
+
+Grads = dict[str, Tensor]
+
+
+def check(run: Run, loader: Iterable[Any]) -> CheckReport:
+    if is_one_shot(loader):
+        raise UsageError("check would use up this iterator's batches. Pass a DataLoader or a list.")
+    if has_lazy_layers(run.learner):
+        raise UsageError(
+            "check would give the lazy layers their weights. Call the model once first."
+        )
+    comparison = _Comparison(run)
+    per_round = 1 if run.executor.split else len(run.executor.replicas.devices)
+    with _undone(run.learner), _randomness_kept(run, loader):
+        if not run.learner.model.training:  # as fit would
+            run.learner.train()
+        batches = list(islice(loader, _ROUNDS * per_round))
+        if not batches:
+            raise UsageError("The loader gave no batches. Check its data set and drop_last.")
+        for start in range(0, len(batches), per_round):
+            comparison.add_round(batches[start : start + per_round])
+    return comparison.conclude()
+
+
+class _Comparison:
+    def __init__(self, run: Run) -> None:
+        self._run, self._learner = run, run.learner
+        devices = run.executor.replicas.devices
+        # Replicas of its own, so that the run learns nothing from this. Autocast would blur it.
+        replicas = Replicas(run.learner, devices)
+        self._executor = Executor(replicas, run.executor.split, "fp32", run.executor.sync_bn)
+        self._gradients = Gradients(self._executor, run.training_step)
+        self._report = CheckReport(list(map(str, devices)))
+        self._outcomes: list[Outcome] = []
+        self._reached: set[str] = set()
+
+    def add_round(self, batches: Sequence[Any]) -> None:
+        outcome, grads = self._in_parallel(batches)
+        self._outcomes.append(outcome)
+        self._reached |= grads.keys()
+        if outcome.not_finite or not outcome.counted:
+            return
+        try:
+            drew = self._compare_in_sequence(batches, outcome.rounds[0], grads)
+            self._compare_as_one_batch(batches, None if drew else grads)
+        except torch.OutOfMemoryError:
+            self._note("One device has too little memory for a round. Try with smaller batches.")
+
+    def conclude(self) -> CheckReport:
+        trainable = {name: x for name, x in self._learner.named_parameters() if x.requires_grad}
+        unreached = [name.removeprefix("model.") for name in trainable if name not in self._reached]
+        tolerance = max(_TOLERANCES.get(x.dtype, 5e-2) for x in trainable.values())
+        findings = diagnosis.Findings(self._report, self._outcomes, unreached, tolerance)
+        self._report.problems = dict(findings.problems(self._executor, self._run.batches_per_step))
+        return self._report
+
+    def _compare_in_sequence(
+        self, batches: Sequence[Any], shards: list[Shard], grads: Grads
+    ) -> bool:
+        synced = [x.master for x in self._executor.replicas.norms if self._executor.is_synced(x)]
+        with _undone(self._learner):
+            if synced and len(shards) > 1:  # one device can't sync batches that come in sequence
+                for layer in synced:
+                    layer.eval()
+                if any(layer.running_mean is None for layer in synced):
+                    return False
+                _, grads = self._in_parallel(batches)
+            drew, expected = self._alone(shards)
+        self._report.in_sequence = max(self._report.in_sequence or 0, _difference(grads, expected))
+        return drew
+
+    def _compare_as_one_batch(self, batches: Sequence[Any], grads: Grads | None) -> None:
+        whole = batches[0] if len(batches) == 1 else reference.joined(batches)
+        if whole is None:
+            return self._note("The batches differ in shape, so they were not compared as one.")
+        with _undone(self._learner):
+            try:
+                if grads is None:  # one batch would draw other dropout masks
+                    norms = [x.master for x in self._executor.replicas.norms if x.master.training]
+                    self._learner.eval()
+                    for layer in norms:
+                        layer.train()
+                    _, grads = self._in_parallel(batches)
+                drew, expected = self._alone([Shard(whole, 1)])
+            except Exception as error:
+                return self._note(f"The step can't take the batches as one ({error!r}).")
+        if drew:
+            return self._note("The step is random even in eval mode, so one batch would differ.")
+        self._report.as_one_batch = max(
+            self._report.as_one_batch or 0, _difference(grads, expected)
+        )
+        return None
+
+    def _in_parallel(self, batches: Sequence[Any]) -> tuple[Outcome, Grads]:
+        with _undone(self._learner):
+            outcome = self._gradients.compute(_copied(batches), (self._run.seed, 0))
+            return outcome._replace(rounds=list(self._executor.rounds(batches))), self._grads()
+
+    def _alone(self, shards: Sequence[Shard]) -> tuple[bool, Grads]:
+        run, device = self._run, self._executor.replicas.devices[0]
+        with _undone(self._learner):
+            self._learner.zero_grad()
+            shards = _copied(shards)
+            drew = reference.backward_alone(
+                run.learner, run.training_step, shards, device, (run.seed, 0)
+            )
+            return drew, self._grads()
+
+    def _grads(self) -> Grads:
+        return {name: x.grad for name, x in self._learner.named_parameters() if x.grad is not None}
+
+    def _note(self, text: str) -> None:
+        if text not in self._report.notes:
+            self._report.notes.append(text)
+
+
+# What rounding alone stays well within. On GPUs, float32 convolutions keep just ten bits.
+_TOLERANCES = {
+    torch.float64: 1e-6,
+    torch.complex128: 1e-6,
+    torch.float32: 5e-3,
+    torch.complex64: 5e-3,
+}
+
+
+def _difference(grads: Grads, expected: Grads) -> float:
+    gaps = [
+        grads[name] if name not in expected else grads[name].to_dense() - expected[name].to_dense()
+        for name in grads
+    ]
+    gaps += [expected[name] for name in expected if name not in grads]
+    gap, size = (float(size_of(each)) for each in (gaps, expected.values()))
+    ratio = gap / size if size else math.inf * gap if gap else 0.0
+    return math.inf if math.isnan(ratio) else ratio
+
+
+def _copied(batches: Any) -> Any:
+    """A step may edit its batch in place."""
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batches)
+
+
+@contextmanager
+def _undone(model: nn.Module) -> Iterator[None]:
+    survey = Survey(model)
+    snapshot, backup = Snapshot(survey.private.values()), Backup(survey.tensors)
+    grads = [(tensor, tensor.grad) for tensor in survey.tensors if tensor.is_leaf]
+    try:
+        yield
+    finally:
+        snapshot.restore(tensors_only=False)
+        backup.restore()
+        for tensor, grad in grads:
+            tensor.grad = grad
+
+
+@contextmanager
+def _randomness_kept(run: Run, loader: Iterable[Any]) -> Iterator[None]:
+    states = [(generator, generator.get_state()) for generator in own_generators(loader)]
+    try:
+        with Generators(run.executor.replicas.devices).borrowed():
+            yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)

@@ -1,0 +1,74 @@
+"""A round: at most one shard for each replica."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from dpengine.parallel.scatter import Shard
+from dpengine.parallel.sync_bn import SyncedRound
+from dpengine.parallel.turns import Rerun, Turns
+from dpengine.training.report import Report
+from dpengine.training.whole_batch import Gathering
+
+T = TypeVar("T")
+
+
+class Round:
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        devices: Sequence[torch.device],
+        call: Callable[[int, Shard], Any],
+        autocast: Callable[[torch.device], AbstractContextManager[Any]],
+        turns: Turns,
+        synced: SyncedRound,
+    ) -> None:
+        self.shards = shards
+        self._devices, self._call, self._autocast = devices, call, autocast
+        self._turns, self._synced = turns, synced
+
+    def run(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        """Run job i on replica i's thread."""
+        results = self._turns.run([partial(_on_this_thread, j) for j in jobs], self._synced.choose)
+        if self._turns.raced:
+            raise Rerun("the replicas began to draw from a random generator that they share")
+        if self._synced.misordered:
+            raise Rerun("the replicas took different branches through synced BatchNorm layers")
+        return results
+
+    def run_on(self, replica: int, job: Callable[[], object]) -> None:
+        self.run([*[lambda: None] * replica, job])
+
+    def forward(self, digest: Callable[[Any, Shard], T]) -> list[T]:
+        """On each replica's thread: move its shard, call the step, and `digest` the output."""
+
+        def job(index: int, shard: Shard) -> T:
+            return digest(self._call(index, shard), shard)
+
+        return self.run([partial(job, *numbered) for numbered in enumerate(self.shards)])
+
+    def gather(self, reports: Sequence[Report]) -> Gathering:
+        """Compute the reports' whole-batch terms, in place."""
+        gathering = Gathering(reports)
+
+        def job(device: torch.device) -> None:
+            with self._autocast(device):
+                gathering.resolve(device)
+
+        if gathering.host is not None:
+            self.run_on(gathering.host, partial(job, self._devices[gathering.host]))
+        return gathering
+
+    def handles(self, replica: int) -> list[Tensor]:
+        """Where the replica's backward must start, for the sake of other replicas' losses."""
+        return self._synced.handles(replica)
+
+
+def _on_this_thread(job: Callable[[], T]) -> T:
+    # Otherwise autograd would hand any backward to its one thread per device.
+    with torch.autograd.set_multithreading_enabled(False):
+        return job()

@@ -1,0 +1,49 @@
+"""Ctrl-C and SIGTERM during `fit`."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from dpengine.errors import Abort
+
+_DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+
+
+class Interruption:
+    """Holds back the first signal, so that the run can stop between steps."""
+
+    def __init__(self) -> None:
+        self.number: int | None = None
+        self._pid = os.getpid()
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """On leaving, raise what the signal would have. A program's own handlers are left alone."""
+        is_main = threading.current_thread() is threading.main_thread()
+        taken = [n for n, usual in _DEFAULTS.items() if is_main and signal.getsignal(n) is usual]
+        try:
+            for number in taken:
+                signal.signal(number, self._handle)
+            yield
+        finally:
+            for number in taken:
+                signal.signal(number, _DEFAULTS[number])
+        if self.number is not None:
+            raise (
+                KeyboardInterrupt if self.number == signal.SIGINT else SystemExit(128 + self.number)
+            )
+
+    def _handle(self, number: int, frame: object) -> None:
+        if os.getpid() != self._pid:
+            # A forked loader worker gets the terminal's Ctrl-C too, and must outlast the step.
+            if number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+        elif self.number is None:
+            self.number = number
+            with suppress(OSError):  # not print, which this may have interrupted
+                os.write(2, b"\nStopping after this step. Press Ctrl-C to stop at once.\n")
+        elif number == signal.SIGINT:
+            raise Abort

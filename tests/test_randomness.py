@@ -1,0 +1,181 @@
+"""Random numbers belong to the shard, not to the device or the thread schedule."""
+
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+import dpengine as dp
+from tests.oracle import (
+    assert_close,
+    assert_same_weights,
+    cross_entropy,
+    engine_for,
+    joined,
+    labelled,
+    twins,
+)
+
+
+class Noisy(nn.Module):
+    """Draws from its device's generator, and from all three of the host's."""
+
+    def __init__(self, recompute=None, norm=nn.Identity):
+        super().__init__()
+        self.stem, self.head = nn.Linear(5, 8), nn.Linear(8, 3)
+        self.body = nn.Sequential(nn.Dropout(), nn.Linear(8, 8), norm(8), nn.Dropout())
+        self.recompute = recompute
+
+    def forward(self, x):
+        x = self.stem(x) * (random.random() + np.random.rand() + torch.rand(()).item())
+        if self.recompute is None:
+            return self.head(self.body(x))
+        return self.head(checkpoint(self.body, x, use_reentrant=self.recompute))
+
+
+def trained(make, places, batches=None, **options):
+    model, _ = twins(make)
+    options = {"loss": F.cross_entropy, "seed": 3, "batches_per_step": 4} | options
+    engine_for(model, places, **options).fit(batches or labelled(), epochs=2)
+    return model.cpu()
+
+
+def assert_identical(model, reference):
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
+
+
+def test_a_seed_repeats_bit_for_bit_and_another_does_not(devices):
+    def run(seed):
+        loader = DataLoader(TensorDataset(*joined(labelled())), batch_size=5, shuffle=True)
+        return trained(Noisy, devices(2), loader, seed=seed)
+
+    first = run(1)
+    assert_identical(run(1), first)
+    assert not torch.equal(run(2).head.weight, first.head.weight)
+
+
+@pytest.mark.parametrize("replicas", [2, 4])
+def test_the_number_of_devices_does_not_matter(devices, replicas):
+    assert_same_weights(trained(Noisy, devices(replicas)), trained(Noisy, devices(1)))
+
+
+def test_separate_generators_need_no_turns(sim):
+    def make():
+        return nn.Sequential(nn.Linear(5, 3), nn.Dropout())
+
+    meeting = threading.Barrier(2, timeout=20)
+
+    def step(model, batch):
+        meeting.wait()
+        return dp.counted(F.cross_entropy, model(batch[0]), batch[1])
+
+    batches = labelled()[:4]
+    side_by_side = trained(make, [0, 1], batches, loss=None, step=step)
+    assert_same_weights(side_by_side, trained(make, [2], batches))
+
+
+def test_every_shard_of_every_step_gets_other_numbers(devices):
+    draws = []
+
+    def step(model, batch):
+        draws.append(torch.rand((), device=batch[0].device).item())
+        return cross_entropy(model, [batch])
+
+    trained(Noisy, devices(2), loss=None, step=step)
+    assert len(set(draws)) == len(draws) == 14
+
+
+def test_the_models_draws_leave_the_loaders_alone():
+    def order(make):
+        seen = []
+
+        class Loader:
+            def __iter__(self):
+                for batch in labelled():
+                    seen.append((random.random(), np.random.rand(), torch.rand(()).item()))
+                    yield batch
+
+        trained(make, ["cpu"] * 2, Loader())
+        return seen
+
+    assert order(Noisy) == order(lambda: nn.Linear(5, 3))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
+def test_activation_checkpointing_recomputes_the_same_masks(devices, reentrant, norm):
+    options = {"sync_bn": True, "batches_per_step": 3, "batches": labelled()[:6]}
+    model = trained(lambda: Noisy(reentrant, norm), devices(3), **options)
+    reference = trained(lambda: Noisy(None, norm), devices(3), **options)
+    assert_close(list(model.parameters()), list(reference.parameters()))
+
+
+class LateDrawer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls = nn.Linear(5, 3), 0
+        self.register_buffer("calls_too", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls += 1
+        self.calls_too += 1
+        return self.layer(x) * (random.random() if len(x) == 9 else 1)
+
+
+def test_a_first_draw_late_in_the_run_is_exact_too(devices, capsys):
+    batches = labelled([3, 4, 5, 6, 7, 8, 9, 9])
+    model, reference = (trained(LateDrawer, devices(count), batches) for count in (2, 1))
+    assert capsys.readouterr().err.count("Running this step again") == 1
+    assert_close(list(model.parameters()), list(reference.parameters()))
+    assert model.calls == model.calls_too == 8
+
+
+def test_resuming_repeats_dropout_bit_for_bit():
+    def engine(run_dir):
+        model = twins(Noisy)[0]
+        return engine_for(model, loss=F.cross_entropy, run_dir=run_dir, default_hooks=True, seed=0)
+
+    unbroken, resumed = engine("unbroken"), engine("broken")
+    unbroken.fit(labelled(), steps=6)
+    engine("broken").fit(labelled(), steps=3)
+    resumed.fit(labelled(), steps=6, resume=True)
+    assert_identical(resumed.model, unbroken.model)
+
+
+def test_random_evaluation_and_prediction_do_not_depend_on_the_devices(devices):
+    def results(count):
+        engine = engine_for(twins(Noisy)[0], devices(count), loss=F.cross_entropy, seed=0)
+        torch.manual_seed(0)
+        return engine.evaluate(labelled()), *(list(engine.predict(labelled())) for _ in range(2))
+
+    scores, first, second = results(3)
+    assert_close((scores, first, second), results(1))
+    assert not torch.equal(first[0], second[0])
+
+
+@pytest.mark.parametrize("recompute", [None, False])
+def test_hand_written_loops_draw_in_replica_order(recompute):
+    def gradients(apply):
+        model = twins(lambda: Noisy(recompute))[0]
+        random.seed(0), np.random.seed(0)
+        for x, _ in labelled([12] * 3):
+            apply(model, x).square().sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    in_parallel = gradients(lambda model, x: dp.DataParallel(model, ["cpu"] * 3)(x))
+    assert_close(in_parallel, gradients(lambda model, x: torch.cat(list(map(model, x.chunk(3))))))
+
+
+def test_a_hand_written_loop_that_begins_to_draw_is_warned_once():
+    model = dp.DataParallel(nn.Dropout(0.0), ["cpu"] * 2)
+    model(torch.ones(4))
+    model.module.p = 0.5
+    with pytest.warns(dp.InexactWarning, match="take turns from now on"):
+        model(torch.ones(4))
+    model(torch.ones(4))
