@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from benchmarks import cpu
+from benchmarks import cpu, exactness
 from benchmarks.timing import print_table
 from benchmarks.workloads import scans
 
@@ -17,3 +17,4 @@ args = parser.parse_args()
 with scans(args.data) as (data, kind):
     print(f"torch {torch.__version__}, {os.cpu_count()} cores, {kind}: median (range)")
     print_table([*cpu.scaling(data, args.repeats), *cpu.back_ends(data, args.repeats)])
+    print_table([*exactness.watching_generators(args.repeats), *exactness.soak()])

@@ -40,10 +40,12 @@ def differs(one: Any, other: Any, rounding: float = 100) -> Tensor | bool:
         return False
     one, other = one.detach(), to_device(other.detach(), one.device)
     if not one.is_floating_point():
-        return (one != other).any()
+        return one.ne(other).any()
     # Other thread counts or cards may round differently. Equal infinities give NaN, which passes.
     size = one.nan_to_num(0, 0, 0).abs().max()
-    return ((one - other).abs() > rounding * min(torch.finfo(one.dtype).eps, 1e-4) * size).any()
+    return torch.gt(
+        (one - other).abs(), rounding * min(torch.finfo(one.dtype).eps, 1e-4) * size
+    ).any()
 
 
 def listed(names: Sequence[str]) -> str:

@@ -71,7 +71,9 @@ def _numpy_state() -> tuple[Any, ...]:
 
 
 def _set_numpy_state(state: Any) -> None:
-    np.random.set_state((state[0], memoryview(state[1]).cast("I").tolist(), *state[2:]))
+    # numpy reads the words one by one, which is ten times as fast from a list as from an array.
+    unpacked: Any = (state[0], memoryview(state[1]).cast("I").tolist(), *state[2:])
+    np.random.set_state(unpacked)
 
 
 def _generator_of(device: torch.device) -> _Generator:

@@ -57,7 +57,7 @@ class Survey:
 
     def _walk_owned(self) -> list[Any]:
         """Find what the model holds in attributes and containers; return the references met."""
-        references = []
+        references: list[Any] = []
         hook_tables: set[int] = set()
         pending = [self.model]
         self._found[id(self.model)] = self.model
