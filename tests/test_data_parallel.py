@@ -101,6 +101,8 @@ def test_torchs_rules_are_kept_where_they_are_right():
     maps, loss = dp.DataParallel(Calling(lambda x: ([x, -x], x.sum())), CPUS)(x)
     assert [each.tolist() for each in maps] == [[0, 1, 2, 3], [0, -1, -2, -3]]
     assert loss.tolist() == [1, 5]
+    losses = dp.DataParallel(Calling(lambda x: [x.min(), x.max()]), CPUS)(x)
+    assert [each.tolist() for each in losses] == [[0, 2], [1, 3]]
 
 
 def test_torchs_rules_are_mended_where_they_are_wrong():
@@ -132,7 +134,7 @@ def test_lazy_layers_and_diverging_state():
             self.register_buffer("seen", torch.tensor(0))
 
         def forward(self, x):
-            self.seen += len(x)
+            self.seen = self.seen + len(x)
             return self.layer(x)
 
     model, x = Model(), torch.randn(5, 3)

@@ -185,6 +185,79 @@ class Uncopyable(nn.Module):
         return self.function.apply(self.net(x))
 
 
+class Flattening(nn.Linear):
+    """Gives a weight new storage, as cuDNN does for an RNN."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+
+    def forward(self, x):
+        self.weight.data = self.weight.data.clone()
+        return super().forward(x)
+
+
+class OneGradientForTwo(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base, self.delta = (nn.Parameter(torch.randn(3, 5)) for _ in range(2))
+
+    def forward(self, x):
+        return x @ (self.base.view(-1) + self.delta.view(-1)).view(5, 3)
+
+
+class Doubled(nn.Parameter):
+    pass
+
+
+class Thawing(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.bias = Doubled(self.bias.detach())
+        self.weight.requires_grad_(False)
+
+    def forward(self, x):
+        self.weight.requires_grad_(True)
+        return super().forward(x) * (1 + isinstance(self.bias, Doubled))
+
+
+@pytest.mark.parametrize("make", [Flattening, OneGradientForTwo, Thawing])
+@pytest.mark.parametrize(("replicas", "per_step"), [(2, 2), (1, 3)])
+def test_weights_and_gradients_that_are_stored_oddly(make, replicas, per_step):
+    model, reference = twins(make)
+    engine = engine_for(model, ["cpu"] * replicas, loss=F.cross_entropy, batches_per_step=per_step)
+    engine.fit(labelled(), epochs=2)
+    plain_loop(reference, groups(labelled(), per_step) * 2, cross_entropy)
+    assert_same_weights(model, reference)
+
+
+def test_a_replica_whose_weight_gets_new_storage_is_still_refreshed():
+    def step(model, batch):
+        model.weight.data.mul_(0.9)  # so that it is not shared, as on another GPU
+        return dp.counted(F.cross_entropy, model(batch[0]), batch[1])
+
+    model, reference = twins(Flattening)
+    engine_for(model, ["cpu"] * 2, step=step).fit(labelled(), epochs=2)
+    plain_loop(reference, groups(labelled(), 2) * 2, lambda m, own: step(m, joined(own)).value)
+    assert_same_weights(model, reference)
+
+
+class Scratch:
+    def __init__(self):
+        self.stack = []
+
+
+SETTING = Scratch()
+
+
+def test_helper_objects_are_private_and_constants_and_locked_ones_are_shared():
+    model, locked = nn.Identity(), Scratch()
+    locked.lock = threading.Lock()
+    model.scratch, model.setting, model.locked = Scratch(), SETTING, locked
+    replica = dp.replicate(model, ["cpu"] * 2)[1]
+    assert replica.scratch.stack is not model.scratch.stack
+    assert (replica.setting, replica.locked) == (SETTING, locked)
+
+
 MODELS = [Tied, ReadsParameters, Aliases, Callables, Slotted, Captures, Recurrent, Layouts]
 MODELS += [Uncopyable, pruned, weight_normed, with_old_style_norms, Cached, with_a_generated_class]
 

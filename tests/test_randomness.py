@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -125,15 +126,42 @@ class LateDrawer(nn.Module):
     def forward(self, x):
         self.calls += 1
         self.calls_too += 1
+        x /= 2
         return self.layer(x) * (random.random() if len(x) == 9 else 1)
 
 
 def test_a_first_draw_late_in_the_run_is_exact_too(devices, capsys):
-    batches = labelled([3, 4, 5, 6, 7, 8, 9, 9])
-    model, reference = (trained(LateDrawer, devices(count), batches) for count in (2, 1))
+    sizes = [3, 4, 5, 6, 7, 8, 9, 9]
+    model, reference = (trained(LateDrawer, devices(n), labelled(sizes)) for n in (2, 1))
     assert capsys.readouterr().err.count("Running this step again") == 1
     assert_close(list(model.parameters()), list(reference.parameters()))
     assert model.calls == model.calls_too == 8
+
+
+def test_a_generator_in_the_model_is_drawn_from_in_order():
+    class Model(nn.Linear):
+        def __init__(self):
+            super().__init__(5, 3)
+            self.generator = random.Random(0)
+
+        def forward(self, x):
+            time.sleep(0.02 * (len(x) in (1, 5)))  # the second replica would get there first
+            return super().forward(x) * self.generator.random()
+
+    assert_same_weights(trained(Model, ["cpu"] * 2), trained(Model, ["cpu"]))
+
+
+def test_bf16_repeats_bit_for_bit_when_a_weight_is_used_often():
+    def make():
+        return nn.Sequential(*[nn.Linear(5, 5), nn.Tanh()] * 30)
+
+    def run():
+        model = twins(make)[0].float()
+        batches = [(x.float(), y) for x, y in labelled()]
+        engine_for(model, loss=F.cross_entropy, precision="bf16").fit(batches, epochs=5)
+        return model
+
+    assert_identical(run(), run())
 
 
 def test_resuming_repeats_dropout_bit_for_bit():

@@ -73,7 +73,11 @@ FEATURES = {}
 
 
 def keep_globally(module, args, output):
-    FEATURES["hidden"] = output
+    remember(output)
+
+
+def remember(feature):
+    FEATURES["hidden"] = feature
 
 
 @pytest.mark.parametrize("where", ["closure", "global", "variable"])
@@ -102,6 +106,14 @@ def test_a_feature_that_a_hook_keeps_outside_the_model(devices, where):
     engine_for(model, devices(2), step=step).fit(labelled())
     plain_loop(reference, groups(labelled(), 2), loss_of)
     assert_same_weights(model, reference)
+
+
+def test_an_optimized_tensor_outside_the_model_is_an_error():
+    model, scale = mlp().double(), torch.ones((), requires_grad=True)
+    optimizer = torch.optim.SGD([*model.parameters(), scale], lr=0.1)
+    engine = engine_for(model, optimizer=optimizer, step=lambda m, b: scale * cross_entropy(m, [b]))
+    with pytest.raises(dp.UsageError, match="from outside the model"):
+        engine.fit(labelled())
 
 
 def normed():

@@ -1,5 +1,7 @@
 """BatchNorm across replicas, synced and not, against one device with all the rows."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dpengine as dp
 from dpengine import sparse
+from dpengine.parallel import turns
 from tests.oracle import (
     assert_close,
     assert_same_weights,
@@ -185,14 +188,64 @@ def test_a_branch_that_only_some_shards_take(devices, order):
     assert_same_weights(model, reference)
 
 
-def test_layers_called_in_crossed_orders_are_an_error():
-    def step(model, batch):
-        first, second = model if len(batch[0]) > 4 else model[::-1]
-        return second(first(batch[0])).square().mean()
+def fit_in_orders(*orders, replicas=2):
+    def step(model, order):
+        return nn.Sequential(*(model[name] for name in order))(torch.eye(3)).square().mean()
 
-    model = nn.Sequential(nn.BatchNorm1d(5), nn.BatchNorm1d(5)).double()
+    model = nn.ModuleDict({name: nn.BatchNorm1d(3) for name in "abc"})
+    return engine_for(model, ["cpu"] * replicas, step=step, sync_bn=True).fit(list(orders))
+
+
+@pytest.mark.parametrize("orders", [("ab", "ba"), ("ab", "bc", "ca")])
+def test_layers_called_in_crossed_orders_are_an_error(orders):
     with pytest.raises(dp.UsageError, match="different orders"):
-        engine_for(model, step=step, sync_bn=True).fit(labelled()[:2])
+        fit_in_orders(*orders, replicas=len(orders))
+
+
+def test_the_order_may_change_from_step_to_step():
+    assert len(fit_in_orders("ba", "a", "ab", "b")["train/loss"]) == 2
+
+
+def test_unequal_numbers_of_calls_warn():
+    with pytest.warns(dp.InexactWarning, match="different numbers of times"):
+        fit_in_orders("aa", "a")
+
+
+def test_a_lock_held_across_a_layer_ends_in_an_error(monkeypatch):
+    def step(model, batch, lock=threading.Lock()):  # noqa: B008
+        with lock:
+            return cross_entropy(model, [batch])
+
+    monkeypatch.setattr(turns, "MEETING_TIMEOUT_SECONDS", 0.2)
+    with pytest.raises(TimeoutError, match="with lock"):
+        engine_for(LAYERS["1d"]().double(), step=step, sync_bn=True).fit(labelled())
+
+
+def test_a_layer_in_a_plain_list_is_synced_and_a_bare_function_warns():
+    class Hidden(nn.Module):
+        def __init__(self, norm):
+            super().__init__()
+            self.norms = [norm]
+
+        def forward(self, x):
+            return self.norms[0](x)
+
+    def make():
+        return around(Hidden(nn.BatchNorm1d(4, affine=False).double()))
+
+    check_against_one_device(make, ["cpu"] * 2, labelled())
+    model = around(Hidden(lambda x: F.batch_norm(x, None, None, training=True))).double()
+    with pytest.warns(dp.InexactWarning, match="outside a BatchNorm layer"):
+        engine_for(model, loss=F.cross_entropy, sync_bn=True).fit(labelled()[:2])
+
+
+def test_double_backward_is_an_error():
+    def step(model, batch):
+        x = batch[0].requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum()
+
+    with pytest.raises(dp.UsageError, match="no double backward"):
+        engine_for(nn.BatchNorm1d(5).double(), step=step, sync_bn=True).fit(labelled())
 
 
 @pytest.mark.parametrize("failing", [0, 1, 2])

@@ -3,9 +3,11 @@
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection
 from itertools import islice
-from traceback import walk_stack
+from traceback import format_stack, walk_stack
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -54,8 +56,13 @@ class Crew:
         on_turn: Callable[[int], None] = lambda index: None,
         choose: Choice = min,
         impatient: bool = False,
+        timeout: float | None = None,
     ) -> None:
-        """An `impatient` crew gives up turns if a job seems to wait for another by itself."""
+        """An `impatient` crew gives up turns if a job seems to wait for another by itself.
+
+        Meetings wait `timeout` seconds at most.
+        """
+        self._timeout = timeout
         self.in_turns = in_turns
         self._on_turn = on_turn
         self._choose = choose
@@ -88,11 +95,16 @@ class Crew:
             meeting = self._meetings.setdefault(key, _Meeting())
             meeting.contributions[index] = value
             self._step_aside(index)
-            self._await_turn(index)
+            self._await_turn(index, self._timeout)
             if not meeting.outcome:
                 meeting.outcome.append(combine(dict(sorted(meeting.contributions.items()))))
             outcome: T = meeting.outcome[0]
             return outcome
+
+    def stacks(self) -> dict[int, str]:
+        """Where each job is that is neither waiting nor finished."""
+        with self._changed:
+            return {index: "".join(format_stack(top, 12)) for index, top in self._tops().items()}
 
     def abandon(self) -> None:
         with self._changed:
@@ -114,9 +126,18 @@ class Crew:
         self._running |= admitted
         return True
 
-    def _await_turn(self, index: int) -> None:
+    def _await_turn(self, index: int, timeout: float | None = None) -> None:
+        started = time.monotonic()
         while index not in self._running and not self._abandoned:
-            if not self._changed.wait(self._patience) and self._runner_waits_for_a_thread():
+            if self._changed.wait(self._patience or timeout):
+                continue
+            if timeout and time.monotonic() - started >= timeout:
+                stacks = "".join(self.stacks().values())
+                raise TimeoutError(
+                    f"Replica {index} waited {timeout:g} s at a synced layer for a replica that "
+                    f"is stuck here, perhaps on a lock that the waiting one holds:\n{stacks}"
+                )
+            if self._patience and self._runner_waits_for_a_thread():
                 self.in_turns, self._patience = False, None
                 self._admit()
                 self._changed.notify_all()
@@ -126,7 +147,10 @@ class Crew:
             self._on_turn(index)
 
     def _runner_waits_for_a_thread(self) -> bool:
-        stacks = sys._current_frames()
-        tops = [stacks.get(self._threads.get(index, 0)) for index in self._running]
-        frames = [frame for top in tops if top for frame, _ in islice(walk_stack(top), 4)]
+        frames = [frame for top in self._tops().values() for frame, _ in islice(walk_stack(top), 4)]
         return any(frame.f_code in _WAITS_FOR_A_THREAD for frame in frames)
+
+    def _tops(self) -> dict[int, FrameType]:
+        frames = sys._current_frames()
+        threads = {index: self._threads.get(index, 0) for index in sorted(self._running)}
+        return {index: frames[thread] for index, thread in threads.items() if thread in frames}

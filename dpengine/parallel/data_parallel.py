@@ -1,14 +1,15 @@
 """`DataParallel`: torch's wrapper, without its faults."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dpengine.errors import InexactWarning, UsageError
 from dpengine.parallel import divergence, torch_rules
@@ -17,7 +18,7 @@ from dpengine.parallel.devices import Device, Devices, resolve_devices
 from dpengine.parallel.gather import Joiner, target
 from dpengine.parallel.hazards import COMPILED
 from dpengine.parallel.lazy import has_lazy_layers, materialize
-from dpengine.parallel.move import move
+from dpengine.parallel.move import cloned, move
 from dpengine.parallel.norm_layers import layers_of
 from dpengine.parallel.origin import origin_of
 from dpengine.parallel.replicate import replicate
@@ -67,7 +68,7 @@ class DataParallel(nn.Module, Generic[M]):
 
         shards = torch_rules.split_arguments(_Call(inputs, kwargs), len(devices), self.dim)
         if has_lazy_layers(self.module):
-            trials = (partial(_call, self.module, shard, devices[0]) for shard in shards)
+            trials = (partial(_call, self.module, cloned(shard), devices[0]) for shard in shards)
             materialize(self.module, trials)
         outputs = self._apply_replicas(shards, devices[: len(shards)])
         hold_samples = partial(torch_rules.hold_samples, shards, self.dim)
@@ -81,7 +82,7 @@ class DataParallel(nn.Module, Generic[M]):
         is_first = not origin_of(self.module).habits[self.module.training, _call.__code__].has_run
         exempt = {id(layer.master) for layer in layers}
         state = divergence.Divergence(replicas[0], exempt) if is_first else None
-        with merging_statistics(layers):
+        with _kept_from(replicas[0], self.module), merging_statistics(layers):
             arguments = list(zip(replicas, shards, devices, strict=True))
             outputs = parallel_apply([_call] * len(shards), arguments, devices=devices)
         if state and len(replicas) > 1:
@@ -105,6 +106,25 @@ class _Call:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+@contextmanager
+def _kept_from(replica: nn.Module, module: nn.Module) -> Iterator[None]:
+    """Hand back the buffers and numbers that forward assigns, as those that it edits are."""
+    tables: list[tuple[Any, Any, Any, Any]] = [
+        (own, original, dict(own), kinds)
+        for copy, layer in zip(replica.modules(), module.modules(), strict=True)
+        if not isinstance(layer, torch.jit.ScriptModule)
+        for own, original, kinds in [
+            (copy._buffers, layer._buffers, Tensor),
+            (vars(copy), vars(layer), (int, float)),
+        ]
+    ]
+    yield
+    for own, original, before, kinds in tables:
+        for name, value in own.items():
+            if value is not before.get(name) and isinstance(value, kinds):
+                original[name] = value.detach() if isinstance(value, Tensor) else value
 
 
 def _call(module: nn.Module, shard: Shard, device: torch.device) -> Any:

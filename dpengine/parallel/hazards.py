@@ -1,11 +1,14 @@
 """What in a model makes it unsafe for its replicas to run at the same time."""
 
 import dis
+import random
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 from torch.jit import ScriptModule
 
@@ -14,6 +17,9 @@ from dpengine.parallel.survey import Survey
 
 COMPILED = "the model is compiled, and compiling is not thread-safe"
 SHARED_BY_HOOKS = "a forward hook can write to an object outside the model, which they would share"
+OWN_GENERATOR = "they share a random generator that the model holds"
+
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 def hazard_in(survey: Survey) -> str | None:
@@ -21,6 +27,8 @@ def hazard_in(survey: Survey) -> str | None:
     forwards = [getattr(type(module), "forward", None) for module in _python_modules(survey)]
     if any(map(is_compiled, [*survey.private.values(), *forwards])):
         return COMPILED
+    if any(isinstance(value, _GENERATORS) for value in survey.shared):
+        return OWN_GENERATOR
     for module in _python_modules(survey):
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             if _reaches_outside(hook, survey):
@@ -45,9 +53,9 @@ def _reaches_outside(hook: Any, survey: Survey) -> bool:
             continue
         seen.add(id(value))
         if isinstance(value, FunctionType):
-            if _assigns_outside(value.__code__):
+            if any(map(_assigns_outside, _codes(value.__code__))):
                 return True
-            pending += _mutable_globals(value)
+            pending += _globals_of(value)
         if isinstance(value, (*REFERENCES, tuple)):
             pending += parts(value)
         elif not survey.is_owned(value) and (isinstance(value, COLLECTIONS) or is_record(cls)):
@@ -55,10 +63,20 @@ def _reaches_outside(hook: Any, survey: Survey) -> bool:
     return False
 
 
-def _mutable_globals(function: FunctionType) -> Iterator[Any]:
-    for name in function.__code__.co_names:
-        if not callable(value := function.__globals__.get(name)):
-            yield value
+def _globals_of(function: FunctionType) -> Iterator[Any]:
+    """The objects that it names, and the functions, apart from torch's."""
+    for code in _codes(function.__code__):
+        for value in map(function.__globals__.get, code.co_names):
+            is_own = isinstance(value, FunctionType) and not value.__module__.startswith("torch.")
+            if is_own or not callable(value):
+                yield value
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
 
 
 @lru_cache(maxsize=1024)

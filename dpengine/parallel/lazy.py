@@ -17,7 +17,8 @@ def has_lazy_layers(model: nn.Module) -> bool:
 
 def materialize(model: nn.Module, calls: Iterable[Callable[[], object]]) -> None:
     """Make as many of these trial calls as it takes. They leave buffers as they were."""
-    backup = Backup(buffer for buffer in model.buffers() if not is_lazy(buffer))
+    buffers = {name: buffer for name, buffer in model.named_buffers() if not is_lazy(buffer)}
+    backup = Backup(buffers.values())
     norms = [module for module in model.modules() if isinstance(module, _NormBase)]
     modes = [norm.training for norm in norms]
     try:
@@ -29,5 +30,8 @@ def materialize(model: nn.Module, calls: Iterable[Callable[[], object]]) -> None
                     call()
     finally:
         backup.restore()
+        for name, buffer in buffers.items():  # forward may have assigned another
+            path, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(path), attribute, buffer)
         for norm, training in zip(norms, modes, strict=True):
             norm.training = training

@@ -50,10 +50,10 @@ class Mirror:
         for shell, original in shells:
             if isinstance(original, nn.Module):
                 self._give_own_class(shell)
-        self.model: nn.Module = self._copy_of(survey.model)
+        self.model: nn.Module = self.copy_of(survey.model)
         self.objects = list(self._copies.values())
 
-    def _copy_of(self, original: Any) -> Any:
+    def copy_of(self, original: Any) -> Any:
         key = id(original)
         if key not in self._private:
             return original
@@ -62,7 +62,7 @@ class Mirror:
         return self._copies[key]
 
     def _fill(self, shell: Any, original: Any) -> None:
-        own = self._copy_of
+        own = self.copy_of
         if isinstance(original, dict):
             for key, value in original.items():
                 shell[own(key)] = own(value)
@@ -84,7 +84,7 @@ class Mirror:
         """A generated class may close over the master, as those of `parametrize` do."""
         cls = type(module)
         members = generated_members(cls).items()
-        if own := {name: self._copy_of(x) for name, x in members if id(x) in self._private}:
+        if own := {name: self.copy_of(x) for name, x in members if id(x) in self._private}:
             module.__class__ = type(cls.__name__, (cls,), own)
             # Only the garbage collector frees a class, so it must not hold on to the weights.
             pending = list(own.values())
@@ -95,7 +95,7 @@ class Mirror:
                     pending += [x for x in parts(value) if not any(x is seen for seen in pending)]
 
     def _copy_immutable(self, original: Any) -> Any:
-        own = self._copy_of
+        own = self.copy_of
         if isinstance(original, torch.jit.ScriptModule):
             return scripted.copy_with(original, own)
         if isinstance(original, property):
@@ -117,7 +117,7 @@ class Mirror:
         return self._copy_function(original)
 
     def _copy_function(self, original: FunctionType) -> FunctionType:
-        own = self._copy_of
+        own = self.copy_of
         function = FunctionType(
             original.__code__,
             original.__globals__,

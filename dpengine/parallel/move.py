@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpengine.parallel.containers import entries, rebuild
+from dpengine.parallel.containers import entries, map_leaves, rebuild
 from dpengine.parallel.markers import Marker
 from dpengine.parallel.registry import batch_type_of
 from dpengine.parallel.transfer import to_device
@@ -25,3 +25,8 @@ def move(value: Any, device: torch.device) -> Any:
     if callable(getattr(value, "to", None)) and not isinstance(value, nn.Module | type):
         return copy.copy(value).to(device)  # some move themselves in place
     return value
+
+
+def cloned(batch: Any) -> Any:
+    """A batch whose tensors can be edited in place without touching this one's."""
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch)

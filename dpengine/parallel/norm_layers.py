@@ -28,13 +28,22 @@ class Layer(NamedTuple):
         return master.training and master.track_running_stats and master.running_mean is not None
 
 
-def layers_of(replicas: Sequence[nn.Module]) -> list[Layer]:
-    """In the order of their definition. The sparse back ends' layers each hold one of torch's."""
-    return [
-        Layer(name, [each.get_submodule(name) for each in replicas], _asks(replicas[0], name))
+def layers_of(replicas: Sequence[nn.Module], others: Iterable[Sequence[Any]] = ()) -> list[Layer]:
+    """In the order of their definition. The sparse back ends' layers each hold one of torch's.
+
+    `others` lists each replica's copy of more modules, such as those kept in plain lists.
+    """
+    layers = {
+        module: Layer(
+            name, [each.get_submodule(name) for each in replicas], _asks(replicas[0], name)
+        )
         for name, module in replicas[0].named_modules()
         if isinstance(module, _BatchNorm)
-    ]
+    }
+    for copies in others:
+        if isinstance(module := copies[0], _BatchNorm) and module not in layers:
+            layers[module] = Layer(repr(module), copies, isinstance(module, nn.SyncBatchNorm))
+    return list(layers.values())
 
 
 def _asks(model: nn.Module, name: str) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from dpengine.errors import UsageError
 from dpengine.parallel.transfer import to_device
 
 AverageOverShards = Callable[[Tensor | None], Tensor | None]
@@ -59,8 +59,12 @@ class Normalize(torch.autograd.Function):
         return _normalized(x, weight, bias, statistics, eps), statistics.new_empty(())
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor | None, _: object) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UsageError(
+                "Synced BatchNorm has no double backward. For a gradient penalty, use GroupNorm "
+                "or LayerNorm, or leave sync_bn off."
+            )
         x, weight = ctx.saved_tensors
         mean, variance = ctx.statistics
         inverse_std = (variance + ctx.eps).rsqrt()

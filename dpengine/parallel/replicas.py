@@ -1,7 +1,7 @@
 """The long-lived replicas behind the Engine."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from itertools import chain, compress
 from typing import Generic, TypeVar, cast
 
 import torch
@@ -36,7 +36,7 @@ class Replicas(Generic[M]):
         self.tensors: list[Tensor] = []
         """All that the master holds."""
         self.trainable: list[list[Tensor]] = []
-        """For each replica, its counterparts of the master's tensors that require gradients."""
+        """For each replica, its counterparts of the master's tensors that can have gradients."""
         self.norms: list[Layer] = []
         self.hazard: str | None = None
         self._mirrors: Sequence[Mirror | None] = [None] * (len(devices) - 1)
@@ -103,18 +103,20 @@ class Replicas(Generic[M]):
 
     def _rebuild(self) -> None:
         survey = Survey(self.master)
-        rows, self._broadcast = allocate(survey, self.devices[1:], lambda x, _: self.shares(x))
-        rows = [list(map(_as_leaf, row, survey.tensors)) for row in rows]
+        rows, self._broadcast = allocate(
+            survey, self.devices[1:], lambda x, _: self.shares(x), _as_leaf
+        )
         mirrors = [
             Mirror(survey, row, earlier) for row, earlier in zip(rows, self._mirrors, strict=True)
         ]
         self._mirrors = mirrors
         self.tensors = survey.tensors
         self.modules = [self.master, *(cast(M, mirror.model) for mirror in mirrors)]
-        self.trainable = [
-            [tensor for tensor in row if tensor.requires_grad] for row in [survey.tensors, *rows]
-        ]
-        self.norms = layers_of(self.modules)
+        # Frozen weights too, since a step may thaw them.
+        may_train = [x.requires_grad or isinstance(x, nn.Parameter) for x in survey.tensors]
+        self.trainable = [list(compress(row, may_train)) for row in [survey.tensors, *rows]]
+        in_lists = [[x, *(mirror.copy_of(x) for mirror in mirrors)] for x in survey.modules]
+        self.norms = layers_of(self.modules, in_lists)
         self.hazard = hazard_in(survey) if mirrors else None
         self._aliases = [
             (tensor, original)
@@ -132,6 +134,9 @@ class Replicas(Generic[M]):
 def _as_leaf(tensor: Tensor, original: Tensor) -> Tensor:
     if not isinstance(original, nn.Parameter):
         return tensor.requires_grad_(original.requires_grad)
-    parameter = nn.Parameter(tensor, original.requires_grad)
+    if issubclass(type(original), nn.Parameter) and type(tensor) is Tensor:
+        parameter = Tensor._make_subclass(type(original), tensor, original.requires_grad)
+    else:
+        parameter = nn.Parameter(tensor, original.requires_grad)
     vars(parameter).update(vars(original) | vars(parameter))  # tags that libraries put on weights
     return parameter

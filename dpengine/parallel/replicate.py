@@ -54,11 +54,15 @@ def _refuse_to_go_unsynced(layer: nn.Module, args: object) -> None:
 
 
 def allocate(
-    survey: Survey, devices: Sequence[torch.device], may_share: Callable[[Tensor, int], bool]
+    survey: Survey,
+    devices: Sequence[torch.device],
+    may_share: Callable[[Tensor, int], bool],
+    wrap: Callable[[Tensor, Tensor], Tensor] = lambda copy, original: copy,
 ) -> tuple[list[list[Tensor]], Broadcast]:
     """Each replica's stand-ins for the surveyed tensors, and the broadcast that fills them.
 
-    On a tensor's own device, replica i uses the same storage if `may_share(tensor, i)`.
+    On a tensor's own device, replica i uses the same storage if `may_share(tensor, i)`. The
+    broadcast fills what `wrap` returns, even if that gets new storage, as cuDNN gives RNN weights.
     """
     rows: list[list[Tensor]] = [[] for _ in devices]
     targets: list[list[Tensor]] = []
@@ -67,9 +71,9 @@ def allocate(
         for index, (row, device) in enumerate(zip(rows, devices, strict=True)):
             destination = survey.destination(tensor, device)
             if destination == tensor.device and may_share(tensor, index):
-                row.append(tensor.detach())
+                row.append(wrap(tensor.detach(), tensor))
             else:
-                row.append(torch.empty_like(tensor, device=destination))
+                row.append(wrap(torch.empty_like(tensor, device=destination), tensor))
                 targets[-1].append(row[-1])
     return rows, Broadcast(survey.tensors, targets)
 

@@ -33,6 +33,16 @@ def gradients_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
 
 
+def separate(tensors: Sequence[Tensor]) -> None:
+    """Autograd may give two weights views of one gradient, which would be added to twice."""
+    seen = set()
+    for tensor in tensors:
+        if tensor.is_leaf and (grad := tensor.grad) is not None and not grad.is_sparse:
+            if (storage := grad.untyped_storage()._cdata) in seen:
+                tensor.grad = grad.clone()
+            seen.add(storage)
+
+
 def _reduce(trainable: Sequence[Sequence[Tensor]], hooked: set[int]) -> None:
     originals = trainable[0]
     addends = [

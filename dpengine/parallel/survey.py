@@ -1,17 +1,21 @@
 """Which of a model's objects each replica needs its own copy of."""
 
+import io
+import sys
 from collections import defaultdict
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dpengine.errors import UsageError
-from dpengine.parallel.anatomy import COLLECTIONS, REFERENCES, generated_members, parts
+from dpengine.parallel.anatomy import COLLECTIONS, REFERENCES, generated_members, is_record, parts
 from dpengine.parallel.devices import CPU
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _HOOK_TABLES = [name for name in vars(nn.Module()) if name.endswith("_hooks")]
+_SYNCHRONIZING = ("_thread", "threading", "queue", "_queue")
 
 # A larger container of plain values, such as a vocabulary, is too costly to watch every step.
 _TABLE_LENGTH = 1000
@@ -20,10 +24,10 @@ _TABLE_LENGTH = 1000
 class Survey:
     """A walk over a model that finds what is private to a replica.
 
-    Private are modules, tensors, the containers that modules hold, and whatever leads to one of
-    those: a helper object with a tensor, a bound method, a closure over `self`. The rest, such as
-    settings, locks and open files, is shared. A function or hook that refers to something outside
-    the model doesn't make that thing part of it.
+    Private are modules, tensors, plain helper objects, the containers that these hold, and whatever
+    leads to one of them: a bound method, a closure over `self`. The rest, such as constants, locks
+    and open files, is shared. A function or hook that refers to something outside the model doesn't
+    make that thing part of it.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -35,6 +39,7 @@ class Survey:
         self._follow_references(references)
         private = self._with_holders(self._mutable_state())
         self.private = {key: value for key, value in self._found.items() if key in private}
+        self.shared = [value for key, value in self._found.items() if key not in private]
         self.tensors = [value for value in self.private.values() if isinstance(value, Tensor)]
         self.modules = [value for value in self.private.values() if isinstance(value, nn.Module)]
         if any(map(nn.parameter.is_lazy, self.tensors)):
@@ -92,7 +97,11 @@ class Survey:
         return held
 
     def _mutable_state(self) -> set[int]:
-        pending: list[Any] = [x for x in self._found.values() if isinstance(x, Tensor | nn.Module)]
+        pending: list[Any] = [
+            value
+            for key, value in self._found.items()
+            if isinstance(value, Tensor | nn.Module) or (key in self._owned and _is_helper(value))
+        ]
         state = set(map(id, pending))
         for value in pending:
             for part in parts(value):
@@ -110,6 +119,24 @@ class Survey:
             keys |= holders
             pending += holders
         return keys
+
+
+def _is_helper(value: Any) -> bool:
+    """Whether forward could use this as scratch space, and a copy of it would do as well."""
+    cls: type = type(value)
+    if not is_record(cls) or _is_standard(cls) or not (held := parts(value)):
+        return False
+    is_frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+    if is_frozen or any(value is x for x in vars(sys.modules.get(cls.__module__, sys)).values()):
+        return False  # a constant, which may be compared by identity
+    # One that guards itself with a lock, or writes to a file, is meant to be shared.
+    return not any(isinstance(x, io.IOBase) or type(x).__module__ in _SYNCHRONIZING for x in held)
+
+
+def _is_standard(cls: type) -> bool:
+    return (
+        cls is not SimpleNamespace and cls.__module__.partition(".")[0] in sys.stdlib_module_names
+    )
 
 
 def _is_table(container: Any) -> bool:

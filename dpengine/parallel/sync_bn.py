@@ -60,8 +60,8 @@ class SyncedRound:
         self._calls: dict[int, Counter[int]] = defaultdict(Counter)
         self._attended: dict[int, list[tuple[_Key, _Pool]]] = defaultdict(list)
         self._handles: dict[int, dict[_Pool, Tensor]] = defaultdict(dict)
-        self.misordered = False
-        """Whether a meeting was held before one of its replicas could come. It won't be again."""
+        self.misordered: str | None = None
+        """A layer whose meeting was held before one of its replicas could come."""
 
     def installed(self, compiled: bool) -> AbstractContextManager[None]:
         wrap: Any = torch.compiler.disable if compiled else lambda forward: forward
@@ -78,6 +78,15 @@ class SyncedRound:
     def handles(self, replica: int) -> list[Tensor]:
         """What this replica's backward must start from, besides its loss."""
         return list(self._handles[replica].values())
+
+    def ambiguous(self) -> list[str]:
+        """Layers that replicas called different numbers of times: their calls may be mispaired."""
+        counts = list(self._calls.values())
+        return [
+            layer.name
+            for place, layer in enumerate(self._layers)
+            if len({own[place] for own in counts} - {0}) > 1
+        ]
 
     def release(self) -> None:
         self._handles.clear()  # their graphs refer back to this object
@@ -145,13 +154,9 @@ class SyncedRound:
         detour = [
             earlier for earlier, pool in self._attended[replica] if pool.number > missed.number
         ]
-        if crossed := [earlier for earlier in detour if (key, earlier) in self._precedence]:
-            raise UsageError(
-                f"Replicas reach {missed.layer.name} and {self._layers[crossed[0][0]].name} in "
-                "different orders, so these can't be synced. Call them in one order."
-            )
+        self._precedence.difference_update((key, earlier) for earlier in detour)
         self._precedence.update((earlier, key) for earlier in detour)
-        self.misordered = True
+        self.misordered = missed.layer.name
 
     def _average(self, pool: _Pool, sums: Tensor | None) -> Tensor | None:
         def combine(shards: dict[int, Tensor | None]) -> Tensor | None:
@@ -185,6 +190,16 @@ def _track(pool: _Pool, call: _Call) -> None:
     new_mean, biased = to_device(pool.statistics, mean.device)
     mean.data.lerp_(new_mean.to(mean.dtype), call.momentum)
     variance.data.lerp_((biased * (pool.rows / (pool.rows - 1))).to(mean.dtype), call.momentum)
+
+
+def watching_for_unsynced(warn: Callable[[str], None]) -> AbstractContextManager[Any]:
+    """Around a whole forward: notices batch statistics that are taken outside the synced layers."""
+
+    def normalize(call: _Call) -> Tensor:
+        warn("F.batch_norm is called outside a BatchNorm layer, where it can't be synced.")
+        return F.batch_norm(*call)
+
+    return _Interception(normalize)
 
 
 class _Interception(TorchFunctionMode):

@@ -31,7 +31,6 @@ class ThreadState:
             for kind in {"cpu", *(device.type for device in devices)}
             if torch.is_autocast_enabled(kind)
         }
-        self._autocast_cache = torch.is_autocast_cache_enabled()
         self._saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
         self._function_modes = overrides._get_current_function_mode_stack()  # the default device
         self._dispatch_modes = dispatch._get_current_dispatch_mode_stack()
@@ -47,7 +46,8 @@ class ThreadState:
                 stack.enter_context(torch.inference_mode())
             stack.enter_context(torch.set_grad_enabled(self._grad))
             for kind, dtype in self._autocast.items():
-                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=self._autocast_cache))
+                # Threads would share the cache of cast weights, and clear it for each other.
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             if self._saved_tensor_hooks:
                 hooks = torch.autograd.graph.saved_tensors_hooks(*self._saved_tensor_hooks)
                 stack.enter_context(hooks)

@@ -13,6 +13,8 @@ from dpengine.parallel.workers import Workers
 
 T = TypeVar("T")
 
+MEETING_TIMEOUT_SECONDS = 600.0
+
 _debugging = ContextVar("one_at_a_time", default=False)
 
 
@@ -41,6 +43,7 @@ class Habits:
         self.has_run = False
         self.draws = False
         """Whether it has drawn from a generator that replicas share."""
+        self.edits_batches = False
 
 
 class Turns:
@@ -91,7 +94,8 @@ class Turns:
 
     def run(self, jobs: Sequence[Callable[[], T]], choose: Choice = min) -> list[T]:
         impatient = self._in_turns and not self._required
-        crew = Crew(len(jobs), self._in_turns, self._hand_over, choose, impatient)
+        timeout = None if is_debugging() else MEETING_TIMEOUT_SECONDS
+        crew = Crew(len(jobs), self._in_turns, self._hand_over, choose, impatient, timeout)
         results = self._workers.run(jobs, self._devices, crew, self._all_cores)
         if self._watching:
             self._inspect()

@@ -25,6 +25,7 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, kernel: Tensor, pairs: KernelMap) -> Tensor:
         ctx.save_for_backward(features, kernel)
+        ctx.set_materialize_grads(False)
         ctx.pairs = pairs
         products = features.new_empty(sum(pairs.counts), kernel.shape[2])
         for offset, sources, _, span in pairs.by_offset():
@@ -34,7 +35,9 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor | None, None]:
+        if grad is None:  # zeros would let weight decay move a layer that nothing used
+            return None, None, None
         features, kernel = ctx.saved_tensors
         pairs: KernelMap = ctx.pairs
         grad = grad.contiguous()

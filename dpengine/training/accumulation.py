@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dpengine.parallel.replicas import Replicas
 from dpengine.parallel.scatter import Shard
-from dpengine.parallel.summing import gradients_of
+from dpengine.parallel.summing import gradients_of, separate
 from dpengine.training.report import Report, report_of, require_loss
 from dpengine.training.round import Round
 from dpengine.training.steps import Learner
@@ -75,6 +75,7 @@ class Accumulation:
         if self._look_for_strays:
             require_own_parameters([value for value, _ in roots], self._replicas, [index])
         _backward_from([*roots, *((handle, handle.detach()) for handle in handles)])
+        separate(self._replicas.trainable[index])
 
     def _backward_whole(self, roots: _Roots) -> None:
         if self._look_for_strays:
@@ -82,6 +83,8 @@ class Accumulation:
             require_own_parameters([value for value, _ in roots], self._replicas, everyone)
         # The function may have used a part of its replica's graph that other terms need too.
         _backward_from(roots, retain_graph=True)
+        for own in self._replicas.trainable:
+            separate(own)
 
 
 def _backward_from(roots: _Roots, retain_graph: bool = False) -> None:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from dpengine.errors import UsageError
 from dpengine.parallel.backup import Backup
-from dpengine.parallel.containers import map_leaves
 from dpengine.parallel.generators import Generators
 from dpengine.parallel.lazy import has_lazy_layers
+from dpengine.parallel.move import cloned
 from dpengine.parallel.replicas import Replicas
 from dpengine.parallel.scatter import Shard
 from dpengine.parallel.snapshot import Snapshot
@@ -122,14 +122,14 @@ class _Comparison:
 
     def _in_parallel(self, batches: Sequence[Any]) -> tuple[Outcome, Grads]:
         with _undone(self._learner):
-            outcome = self._gradients.compute(_copied(batches), (self._run.seed, 0))
+            outcome = self._gradients.compute(batches, (self._run.seed, 0))
             return outcome._replace(rounds=list(self._executor.rounds(batches))), self._grads()
 
     def _alone(self, shards: Sequence[Shard]) -> tuple[bool, Grads]:
         run, device = self._run, self._executor.replicas.devices[0]
         with _undone(self._learner):
             self._learner.zero_grad()
-            shards = _copied(shards)
+            shards = cloned(shards)
             drew = reference.backward_alone(
                 run.learner, run.training_step, shards, device, (run.seed, 0)
             )
@@ -161,11 +161,6 @@ def _difference(grads: Grads, expected: Grads) -> float:
     gap, size = (float(size_of(each)) for each in (gaps, expected.values()))
     ratio = gap / size if size else math.inf * gap if gap else 0.0
     return math.inf if math.isnan(ratio) else ratio
-
-
-def _copied(batches: Any) -> Any:
-    """A step may edit its batch in place."""
-    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batches)
 
 
 @contextmanager

@@ -2,23 +2,24 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dpengine.errors import InexactWarning, UsageError
 from dpengine.parallel import hazards
+from dpengine.parallel.containers import leaves
 from dpengine.parallel.generators import derive_seed
-from dpengine.parallel.move import move
+from dpengine.parallel.move import cloned, move
 from dpengine.parallel.norm_layers import Layer
 from dpengine.parallel.replicas import Replicas
 from dpengine.parallel.scatter import Shard, split
-from dpengine.parallel.sync_bn import Precedence, SyncedRound
+from dpengine.parallel.sync_bn import Precedence, SyncedRound, watching_for_unsynced
 from dpengine.parallel.turns import Habits, Turns
 from dpengine.training.round import Round
 from dpengine.training.steps import Learner, LearnerStep
@@ -59,7 +60,7 @@ class Executor:
     def refresh(self, step: LearnerStep, shards: Sequence[Shard]) -> None:
         """Bring the replicas up to date. Lazy layers get their sizes from `shards`."""
         torch.clear_autocast_cache()  # a caller's autocast would keep casts of the old weights
-        self.replicas.refresh(partial(self._call, step, 0, shard) for shard in shards)
+        self.replicas.refresh(partial(self._call, step, Habits(), 0, shard) for shard in shards)
 
     def habits(self, activity: str) -> Habits:
         return self._habits[activity]
@@ -99,10 +100,17 @@ class Executor:
                 "interleaves the replicas. If the loss reads that object, move it into the model."
             )
         synced = SyncedRound(layers, replicas.devices[0], self._precedence)
-        call = partial(self._call, step)
+        call = partial(self._call, step, habits)
+        if self.sync_bn and len(shards) > 1 and not habits.has_run and hazard != hazards.COMPILED:
+            call = partial(self._call_watched, call)
         try:
             with turns, synced.installed(hazard == hazards.COMPILED):
                 yield Round(shards, replicas.devices, call, self._autocast, turns, synced)
+            for name in synced.ambiguous():
+                self.warn(
+                    f"Replicas call {name} different numbers of times. Its nth calls are synced "
+                    "with each other; if those don't belong together, use separate layers."
+                )
         finally:
             synced.release()
 
@@ -112,15 +120,29 @@ class Executor:
             self._warned.add(message)
             warnings.warn(message, InexactWarning, stacklevel=2)
 
-    def _call(self, step: LearnerStep, replica: int, shard: Shard) -> Any:
+    def _call(self, step: LearnerStep, habits: Habits, replica: int, shard: Shard) -> Any:
         device = self.replicas.devices[replica]
-        batch = move(shard.batch, device)
-        with self._autocast(device):
-            return step(self.replicas.modules[replica], batch)
+        batch, versions = move(shard.batch, device), []
+        if habits.edits_batches or not habits.has_run:  # the step may have to be run again
+            batch = cloned(batch)
+            tensors = [x for x in leaves(batch) if isinstance(x, Tensor) and not x.is_inference()]
+            versions = [(tensor, tensor._version) for tensor in tensors]
+        try:
+            with self._autocast(device):
+                return step(self.replicas.modules[replica], batch)
+        finally:
+            if any(tensor._version != version for tensor, version in versions):
+                habits.edits_batches = True
+
+    def _call_watched(self, call: Callable[[int, Shard], Any], replica: int, shard: Shard) -> Any:
+        with watching_for_unsynced(self.warn):
+            return call(replica, shard)
 
     def _autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST_DTYPES[self.precision]
-        return torch.autocast(device.type, dtype) if dtype else nullcontext()
+        # Threads share the cache of cast weights and clear it for each other, at random moments.
+        alone = len(self.replicas.devices) == 1
+        return torch.autocast(device.type, dtype, cache_enabled=alone) if dtype else nullcontext()
 
 
 def _require_python_norms(model: nn.Module) -> None:

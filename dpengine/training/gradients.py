@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from dpengine.training import audit, finite
 from dpengine.training.accumulation import Accumulation
 from dpengine.training.console import say
 from dpengine.training.executor import Executor
+from dpengine.training.round import until_settled
 from dpengine.training.steps import LearnerStep
 from dpengine.training.weighting import Weighting
 
@@ -47,23 +49,24 @@ class Gradients:
     def compute(self, batches: Sequence[Any], place: Sequence[int]) -> Outcome:
         """`place`, such as the run's seed and step, fixes the random numbers."""
         rounds = list(self._executor.rounds(batches))
-        # Settled before any rerun, because the number of threads changes how sums round.
-        drew_before = self.habits.draws
-        while True:
-            self._executor.refresh(self._step, [shard for shards in rounds for shard in shards])
-            self._replicas.begin_step()
-            is_due = audit.is_due(self._computed + 1) and len(self._replicas.devices) > 1
-            inspection = audit.Audit(self._replicas, self._merged_norms()) if is_due else None
-            try:
-                outcome = self._attempt(rounds, place, drew_before, inspection)
-            except BaseException as error:
-                self._undo(inspection, settings_too=isinstance(error, Rerun))
-                if not isinstance(error, Rerun):
-                    raise
-                say(f"Running this step again: {error}")
-            else:
-                self._computed += 1
-                return outcome
+        # The habit is read before any rerun: it sets the threads, which change how sums round.
+        attempt = partial(self._undone_on_error, rounds, place, self.habits.draws)
+        outcome = until_settled(attempt, say)
+        self._computed += 1
+        return outcome
+
+    def _undone_on_error(
+        self, rounds: list[list[Shard]], place: Sequence[int], drew_before: bool
+    ) -> Outcome:
+        self._executor.refresh(self._step, [shard for shards in rounds for shard in shards])
+        self._replicas.begin_step()
+        is_due = audit.is_due(self._computed + 1) and len(self._replicas.devices) > 1
+        inspection = audit.Audit(self._replicas, self._merged_norms()) if is_due else None
+        try:
+            return self._attempt(rounds, place, drew_before, inspection)
+        except BaseException as error:
+            self._undo(inspection, settings_too=isinstance(error, Rerun))
+            raise
 
     def _attempt(
         self,

@@ -1,7 +1,7 @@
 """Evaluation and prediction on all replicas."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -13,10 +13,10 @@ from dpengine.parallel.devices import CPU
 from dpengine.parallel.gather import gather
 from dpengine.parallel.move import move
 from dpengine.parallel.scatter import Shard, in_batch_order
-from dpengine.parallel.turns import Rerun
+from dpengine.training.console import say
 from dpengine.training.executor import Executor
 from dpengine.training.report import Report, report_of, require_scores
-from dpengine.training.round import Round
+from dpengine.training.round import Round, until_settled
 from dpengine.training.steps import LearnerStep
 from dpengine.training.tally import Tally
 
@@ -76,9 +76,11 @@ def _run(
     place: Sequence[int],
     work: Callable[[Round], T],
 ) -> T:
-    while True:
-        with suppress(Rerun), executor.round(step, shards, executor.habits(activity), place) as own:
-            return work(own)
+    def attempt() -> T:
+        with executor.round(step, shards, executor.habits(activity), place) as round_:
+            return work(round_)
+
+    return until_settled(attempt, say)
 
 
 @contextmanager

@@ -91,6 +91,7 @@ class Fit:
         run = self._run
         run.hooks.call("on_step_start", state)
         outcome = run.gradients.compute(batches, (run.seed, run.step))
+        run.optimization.require_no_strays(run.executor.replicas.tensors)
         self._comment_on(outcome)
         state.values, state.skipped = (
             outcome.values,

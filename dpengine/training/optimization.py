@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from dpengine.errors import UsageError
 from dpengine.training.console import say
+from dpengine.training.strays import from_outside
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 Schedulers = LRScheduler | Sequence[LRScheduler] | Callable[[Optimizer, int], LRScheduler] | None
@@ -33,6 +34,8 @@ class Optimization:
         self.schedulers: list[LRScheduler] = [] if callable(scheduler) else _listed(scheduler)
         self._check_types()
         self._updates = 0
+        self._own: list[torch.Tensor] = []
+        self._outside: list[torch.Tensor] = []
         self._scheduled_steps: int | None = None
         self._unscheduled_rates: list[Any] = []
         self._loaded: dict[str, Any] | None = None
@@ -47,6 +50,15 @@ class Optimization:
         self._apply_loaded()
         if self._make_scheduler and (self._scheduled_steps != total_steps or not self.schedulers):
             self._schedule(self._make_scheduler, total_steps)
+
+    def require_no_strays(self, own: list[torch.Tensor]) -> None:
+        """Refuse a gradient on anything that is optimized but is not among the model's tensors."""
+        if own is not self._own:
+            self._own, ids = own, set(map(id, own))
+            self._outside = [p for g in self._groups() for p in g["params"] if id(p) not in ids]
+        for parameter in self._outside:
+            if parameter.grad is not None:
+                raise from_outside(parameter)
 
     def update(self) -> None:
         if self._clip_norm is not None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from dpengine.errors import UsageError
 from dpengine.parallel.scatter import Shard
 from dpengine.parallel.sync_bn import SyncedRound
 from dpengine.parallel.turns import Rerun, Turns
@@ -15,6 +16,8 @@ from dpengine.training.report import Report
 from dpengine.training.whole_batch import Gathering
 
 T = TypeVar("T")
+
+_MOST_RERUNS = 8
 
 
 class Round:
@@ -37,7 +40,9 @@ class Round:
         if self._turns.raced:
             raise Rerun("the replicas began to draw from a random generator that they share")
         if self._synced.misordered:
-            raise Rerun("the replicas took different branches through synced BatchNorm layers")
+            raise Rerun(
+                f"replicas reached {self._synced.misordered} and other layers in different orders"
+            )
         return results
 
     def run_on(self, replica: int, job: Callable[[], object]) -> None:
@@ -72,3 +77,13 @@ def _on_this_thread(job: Callable[[], T]) -> T:
     # Otherwise autograd would hand any backward to its one thread per device.
     with torch.autograd.set_multithreading_enabled(False):
         return job()
+
+
+def until_settled(attempt: Callable[[], T], announce: Callable[[str], None]) -> T:
+    for _ in range(_MOST_RERUNS):
+        try:
+            return attempt()
+        except Rerun as error:
+            reason = str(error)
+        announce(f"Running this step again: {reason}")
+    raise UsageError(f"In {_MOST_RERUNS} tries, {reason}. Call those layers in one order.")

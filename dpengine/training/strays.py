@@ -25,11 +25,15 @@ def require_own_parameters(
                             f"Replica {owners[0]}'s loss uses {whose} {name!r}. In a step, use the "
                             "model that is passed in; in a model, reach all tensors through self."
                         )
-            raise UsageError(
-                f"A trainable parameter of shape {tuple(leaf.shape)} from outside the model "
-                "reaches the loss. Make its module an attribute of the model, so that it is "
-                "replicated, or freeze it with requires_grad_(False)."
-            )
+            raise from_outside(leaf)
+
+
+def from_outside(parameter: Tensor) -> UsageError:
+    return UsageError(
+        f"A trainable parameter of shape {tuple(parameter.shape)} from outside the model reaches "
+        "the loss. Make it or its module an attribute of the model, so that it is replicated, or "
+        "freeze it with requires_grad_(False)."
+    )
 
 
 def _leaves(roots: Sequence[Tensor]) -> Iterator[Tensor]:
