@@ -60,7 +60,8 @@ def twins(make):
     models = []
     for _ in range(2):
         torch.manual_seed(1)
-        models.append(make().double())
+        with torch.no_grad():  # simulated devices can't move weights that a graph refers to
+            models.append(make().double())
     return models
 
 

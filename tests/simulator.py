@@ -1,6 +1,7 @@
 """Three simulated accelerators, sim:0 to sim:2, that hold real values on the CPU.
 
 Like GPUs, they refuse operands from another device. They also count copies and host syncs.
+An exception inside their backward aborts the process, in torch's device guard for Python back ends.
 Installing them can't be undone, so they run in a process of their own: `pytest --simulated`.
 """
 
@@ -75,7 +76,10 @@ class SimTensor(torch.Tensor):
             host_kwargs["device"] = torch.device("cpu")
         if any(argument.name == "generator" for argument in func._schema.arguments):
             host_kwargs["generator"] = kwargs.get("generator") or _generators[source.index]
-        result = func(*host_args, **host_kwargs)
+        if func is aten.native_dropout.default:
+            result = _dropout(*host_args, _generators[source.index])
+        else:
+            result = func(*host_args, **host_kwargs)
         if is_peer_copy and peer_fault:
             peer_fault(result)
         if result is None or target.type == "cpu":
@@ -84,6 +88,12 @@ class SimTensor(torch.Tensor):
             return args[0]
         result = tree_map_only(torch.Tensor, lambda x: SimTensor(x, target), result)
         return return_and_correct_aliasing(func, args, kwargs, result)
+
+
+def _dropout(x, p, train, generator):
+    """The fused kernel takes no generator, and on the CPU would draw from the host's."""
+    kept = torch.rand(x.shape, generator=generator) >= p
+    return x * kept / (1 - p), kept
 
 
 def _record_copy(tensor, target, non_blocking):
@@ -111,6 +121,7 @@ class Backend:
     """What `torch.cuda` is to GPUs."""
 
     is_available = is_initialized = staticmethod(lambda: True)
+    _initialized = True
     _is_in_bad_fork = staticmethod(lambda: False)
     device_count = staticmethod(lambda: COUNT)
     current_device = staticmethod(lambda: getattr(_thread, "device", 0))
@@ -143,6 +154,7 @@ def install():
     _setup_privateuseone_for_python_backend("sim", Backend())
     # Otherwise Module.to would replace parameters, which it doesn't between the CPU and a GPU.
     torch.__future__.set_swap_module_params_on_conversion(True)
+    torch.nn.Module.to = _unless_already_there(torch.nn.Module.to)
     # Autograd makes a queue for sim:0 alone, so a joint backward has to stay on its caller.
     torch.autograd.set_multithreading_enabled(False)
     install.library = library = torch.library.Library("aten", "IMPL")
@@ -154,6 +166,16 @@ def install():
 
         library.impl(factory, make, "PrivateUse1")
     library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
+
+
+def _unless_already_there(to):
+    """Swapping fails for weights that something else refers to, even if nothing would move."""
+
+    def wrapped(module, target):
+        is_there = all(x.device == target for x in (*module.parameters(), *module.buffers()))
+        return module if is_there else to(module, target)
+
+    return wrapped
 
 
 def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):

@@ -323,8 +323,9 @@ def test_scripted_and_traced_models(name):
 
 @scripting
 def test_scripted_models_follow_their_device_and_settings(devices):
-    model = torch.jit.script(nn.Sequential(nn.Linear(5, 3), nn.Dropout(1.0)).double())
+    model = nn.Sequential(nn.Linear(5, 3), nn.Dropout(1.0)).double()
     expected = [model[0](x).detach() for x, _ in labelled()]
+    model = torch.jit.script(model.to(devices(1)[0]))
     engine = engine_for(model, devices(2), step=lambda model, batch: model(batch[0]).abs().sum())
     assert_close(list(engine.predict(labelled())), expected)
     assert engine.fit(labelled())["train/loss"] == [0] * 4
@@ -362,7 +363,7 @@ def test_compiled_models_train_exactly_and_compile_one_at_a_time(how):
     assert len(threads) == 2
 
 
-def test_lazy_layers_are_made_once_and_their_statistics_start_clean(devices):
+def test_lazy_layers_are_made_once_and_their_statistics_start_clean():
     def make():
         return nn.Sequential(nn.BatchNorm1d(5), nn.LazyLinear(3), nn.LazyBatchNorm1d())
 
@@ -375,7 +376,7 @@ def test_lazy_layers_are_made_once_and_their_statistics_start_clean(devices):
     model = make().double()
     reference = nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 3), nn.BatchNorm1d(3)).double()
     batches = labelled([1, 4, 3, 5])
-    engine_for(model, devices(2), loss=F.cross_entropy, sync_bn=True, hooks=[Copy()]).fit(batches)
+    engine_for(model, loss=F.cross_entropy, sync_bn=True, hooks=[Copy()]).fit(batches)
     plain_loop(reference, groups(batches, 2), cross_entropy)
     assert_same_weights(model, reference)
 

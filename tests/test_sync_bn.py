@@ -249,8 +249,16 @@ def test_double_backward_is_an_error():
 
 
 @pytest.mark.parametrize("failing", [0, 1, 2])
-@pytest.mark.parametrize("when", ["forward", "backward"])
-def test_an_error_between_layers_is_raised_and_changes_nothing(devices, failing, when):
+def test_an_error_in_forward_is_raised_and_changes_nothing(devices, failing):
+    check_an_error_between_layers(devices(3), failing, "forward")
+
+
+@pytest.mark.parametrize("failing", [0, 1, 2])
+def test_an_error_in_backward_is_raised_and_changes_nothing(failing):
+    check_an_error_between_layers(["cpu"] * 3, failing, "backward")
+
+
+def check_an_error_between_layers(places, failing, when):
     batches, pending = labelled([3, 4, 5] * 2), [None, ZeroDivisionError()]
 
     def fail(*_):
@@ -264,7 +272,7 @@ def test_an_error_between_layers_is_raised_and_changes_nothing(devices, failing,
         return dp.counted(F.cross_entropy, model[4:](hidden), batch[1])
 
     model, reference = twins(LAYERS["1d"])
-    engine = engine_for(model, devices(3), step=step, sync_bn=True)
+    engine = engine_for(model, places, step=step, sync_bn=True)
     with pytest.raises(ZeroDivisionError):
         engine.fit(batches)
     engine.fit(batches)
