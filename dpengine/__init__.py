@@ -15,11 +15,14 @@ from dpengine.training.check_report import CheckReport
 from dpengine.training.criteria import counted
 from dpengine.training.history import History
 from dpengine.training.loaders import Capped
+from dpengine.training.metric import Metric
+from dpengine.training.precision import Precision
 from dpengine.training.quantity import Mean, Sum
+from dpengine.training.schedules import warmup_and_decay
 from dpengine.training.state import State
+from dpengine.training.weights import load_weights
 from dpengine.training.whole_batch import WholeBatch
-
-__version__ = "0.1.0"
+from dpengine.version import __version__
 
 __all__ = [
     "BatchType",
@@ -32,19 +35,24 @@ __all__ = [
     "History",
     "InexactWarning",
     "Mean",
+    "Metric",
+    "Precision",
     "Samples",
     "Shared",
     "State",
     "Sum",
     "UsageError",
     "WholeBatch",
+    "__version__",
     "counted",
     "gather",
     "hooks",
+    "load_weights",
     "one_at_a_time",
     "parallel_apply",
     "register_batch_type",
     "replicate",
     "scatter",
     "sparse",
+    "warmup_and_decay",
 ]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,20 +11,22 @@ from torch import nn
 
 from dpengine.errors import UsageError, require_positive
 from dpengine.hooks.defaults import assemble
+from dpengine.hooks.mirror import Mirror
 from dpengine.parallel.data_parallel import DataParallel
 from dpengine.parallel.devices import Devices, resolve_devices
 from dpengine.parallel.replicas import Replicas
-from dpengine.training import checkpoint, inference
+from dpengine.training import checkpoint, inference, shelf
 from dpengine.training import run_dir as folders
 from dpengine.training.check import check
 from dpengine.training.check_report import CheckReport
-from dpengine.training.console import say
+from dpengine.training.console import plural, say, transcribed
 from dpengine.training.executor import Executor
 from dpengine.training.history import History
 from dpengine.training.hook_list import HookList
 from dpengine.training.loaders import is_one_shot, require_loader
 from dpengine.training.loop import Fit
 from dpengine.training.optimization import Optimization, Optimizers, Schedulers
+from dpengine.training.precision import Precision
 from dpengine.training.run import Run
 from dpengine.training.steps import Learner, Step, default_prediction, default_step, on_model
 
@@ -45,13 +48,13 @@ class Engine:
         batches_per_step: Loader batches in one update; by default one per device. More than that
             are accumulated.
         split: Scatter each batch over the devices. `batches_per_step` then defaults to 1.
-        precision: "fp32" leaves dtypes alone; "bf16" runs the step under autocast.
+        precision: "fp32" leaves dtypes alone; "bf16" and "fp16" run the step under autocast.
         clip_norm: The largest norm of the summed gradient.
         sync_bn: BatchNorm takes its statistics over all devices. `nn.SyncBatchNorm` always does.
         seed: For torch, numpy and `random` during `fit`. The default is `torch.initial_seed()`.
         run_dir: For logs and checkpoints. None: a new folder under runs/. False: write nothing.
         hooks: Each replaces the default hook of its type.
-        default_hooks: False leaves out the progress bar, TensorBoard and checkpoints.
+        default_hooks: False leaves out the progress bar, the logs and checkpoints.
     """
 
     def __init__(
@@ -65,7 +68,7 @@ class Engine:
         scheduler: Schedulers = None,
         batches_per_step: int | None = None,
         split: bool = False,
-        precision: str = "fp32",
+        precision: str | Precision = "fp32",
         clip_norm: float | None = None,
         sync_bn: bool = False,
         seed: int | None = None,
@@ -75,6 +78,11 @@ class Engine:
     ) -> None:
         _check_arguments(model, step, loss)
         require_positive("batches_per_step", batches_per_step)
+        if shelf.is_url(run_dir):
+            raise UsageError(
+                "run_dir must be a local folder. Add dp.hooks.Mirror(url) to the hooks."
+            )
+        precision = precision if isinstance(precision, Precision) else Precision(precision)
         self.model = model
         self.devices = resolve_devices(devices)
         learner = Learner(model, loss)
@@ -106,7 +114,7 @@ class Engine:
     ) -> History:
         """Train until the run has made `epochs` or `steps` in all; with neither, one more epoch.
 
-        `resume=True` first loads the run folder's last checkpoint; a path loads that one.
+        `resume=True` first loads the run folder's last checkpoint; a path or URL loads that one.
         """
         require_loader(loader, "The loader")
         if val_loader is not None:
@@ -115,14 +123,19 @@ class Engine:
                 raise UsageError("val_loader is read many times. Pass a DataLoader or a list.")
         require_positive("epochs", epochs)
         require_positive("steps", steps)
-        if resume:
-            self._resume(resume)
-        fit = Fit(self._run, loader, epochs, steps)
-        if fit.is_complete:
-            say(f"Nothing to train: the run is at step {self._run.step}, epoch {self._run.epoch}")
-        else:
-            self._claim_run_dir()
-            fit.execute(val_loader)
+        if resume is True and (self.run_dir is None or self._wants_default_dir):
+            raise UsageError("resume=True needs a run to resume. Pass run_dir= to the Engine.")
+        if self.run_dir is None and self._wants_default_dir:
+            self._run.directory = folders.create_default()
+        with transcribed(), folders.locked(self.run_dir) if self.run_dir else nullcontext():
+            if resume:
+                self._resume(resume)
+            fit = Fit(self._run, loader, epochs, steps)
+            if fit.is_complete:
+                say(f"Nothing to train: the run has made {plural(self._run.step, 'step')}")
+            else:
+                self._claim_run_dir()
+                fit.execute(val_loader)
         return self._run.history
 
     def evaluate(self, loader: Iterable[Any], step: Step | None = None) -> dict[str, Any]:
@@ -148,42 +161,55 @@ class Engine:
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint of the run as it stands."""
-        self._run.save(Path(path).expanduser())
+        checkpoint.write(Path(path).expanduser(), self._run.snapshot())
+
+    def export(self, path: PathLike) -> None:
+        """Write the model's state dict alone, for `load_state_dict` or `dp.load_weights`."""
+        checkpoint.write(Path(path).expanduser(), checkpoint.on_host(self.model.state_dict()))
 
     def load(self, path: PathLike) -> None:
-        """Return to a checkpoint: "last", "best" or a file. A later `fit` continues from it."""
-        if path in ("last", "best"):
-            if self.run_dir is None:
-                raise UsageError(f"load({path!r}) needs a run folder. Pass run_dir= to the Engine.")
-            path = checkpoint.path_in(self.run_dir, str(path))
-        path = Path(path).expanduser().absolute()
-        self._run.load(path)
-        if self.run_dir is not None and path.resolve().is_relative_to(self.run_dir.resolve()):
-            self._owns_dir = True
+        """Return to a checkpoint, from which a later `fit` continues.
+
+        Takes "last" or "best", or the path or URL of a checkpoint or of a run's folder.
+        """
+        if path not in ("last", "best"):
+            self._run.load(shelf.read_from(path))
+            if self.run_dir is not None:
+                source = Path(path).expanduser().resolve()
+                self._owns_dir |= source.is_relative_to(self.run_dir.resolve())
+            return
+        if self.run_dir is None:
+            raise UsageError(f"load({path!r}) needs a run folder. Pass run_dir= to the Engine.")
+        shelves = self._shelves(self.run_dir)
+        best = (each.read(shelf.BEST) for each in shelves if shelf.BEST in each.names())
+        contents = next(best, None) if path == "best" else shelf.read_newest(shelves)
+        if contents is None:
+            hint = " It is saved when a validation score improves." * (path == "best")
+            raise UsageError(f'There is no checkpoint "{path}" in {shelves[0]}.{hint}')
+        self._run.load(contents)
+        self._owns_dir = True
 
     def _resume(self, source: Literal[True] | PathLike) -> None:
-        if source is True:
-            if self.run_dir is None or self._wants_default_dir:
-                raise UsageError("resume=True needs a run to resume. Pass run_dir= to the Engine.")
-            saved = [n for n in ("last", "best") if checkpoint.path_in(self.run_dir, n).exists()]
-            if not saved:
-                say(f"No checkpoint in {self.run_dir}: starting fresh")
-                self._owns_dir = True
-                return
-            source = saved[0]
-        self.load(source)
-        say(f"Resuming from step {self._run.step}")
+        if source is not True:
+            self.load(source)
+        elif self.run_dir and (contents := shelf.read_newest(self._shelves(self.run_dir))):
+            self._run.load(contents)
+        else:
+            say(f"No checkpoint in {self.run_dir}: starting fresh")
+        self._owns_dir |= source is True
+        if self._run.step:
+            say(f"Resuming from step {self._run.step}")
+
+    def _shelves(self, run_dir: Path) -> list[shelf.Shelf]:
+        mirrors = [hook.shelf for hook in self._run.hooks.hooks if isinstance(hook, Mirror)]
+        return [shelf.Shelf(run_dir), *mirrors]
 
     def _claim_run_dir(self) -> None:
-        if self.run_dir is not None:
-            if not self._owns_dir and folders.holds_a_run(self.run_dir):
-                raise UsageError(
-                    f"{self.run_dir} already holds a run. Choose another run_dir, or continue "
-                    "that one with fit(..., resume=True)."
-                )
-            folders.create(self.run_dir)
-        elif self._wants_default_dir:
-            self._run.directory = folders.create_default()
+        if self.run_dir and not self._owns_dir and folders.holds_a_run(self.run_dir):
+            raise UsageError(
+                f"{self.run_dir} already holds a run. Choose another run_dir, or continue that one "
+                "with fit(..., resume=True)."
+            )
         self._owns_dir = True
 
 

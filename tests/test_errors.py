@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import dpengine as dp
+from dpengine.training.run_dir import holds_a_run
 from tests.oracle import cross_entropy, engine_for, labelled, mlp, sgd
 from tests.test_hooks import hook
 
@@ -62,7 +63,7 @@ def test_a_refused_fit_leaves_the_folder_free(tmp_path, arguments, message):
     options = {"loss": F.cross_entropy, "run_dir": tmp_path, "default_hooks": True}
     with pytest.raises(dp.UsageError, match=message):
         engine_for(mlp().double(), **options).fit(**{"loader": labelled()} | arguments)
-    assert not list(tmp_path.iterdir())
+    assert not holds_a_run(tmp_path)
 
 
 outsider = nn.Linear(3, 3).double()

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import dpengine as dp
+from dpengine.training import checkpoint
 from tests.oracle import (
     assert_same_weights,
     cross_entropy,
@@ -144,7 +145,7 @@ def test_a_gradient_that_is_not_finite_is_traced_and_a_streak_is_an_error(replic
     model, reference = twins(mlp)
     with (
         pytest.warns(RuntimeWarning),
-        pytest.raises(FloatingPointError, match=f"Step 20 .* from replica {replica} on cpu, after"),
+        pytest.raises(FloatingPointError, match=f"Step 20 .* from replica {replica} on cpu. That"),
     ):
         engine_for(model, step=step).fit(labelled([3, 4]), steps=30)
     assert_same_weights(model, reference)
@@ -159,7 +160,7 @@ def signal_main_thread(number):
 )
 @pytest.mark.parametrize("when", ["forward", "barrier", "save"])
 def test_a_signal_stops_the_run_between_steps(number, error, when, monkeypatch):
-    pending, save = [number], torch.save
+    pending, save = [number], checkpoint.on_host
 
     def interrupt(now):
         if now and pending:
@@ -175,7 +176,7 @@ def test_a_signal_stops_the_run_between_steps(number, error, when, monkeypatch):
         hooks = [dp.hooks.Checkpoint("2 steps" if when == "save" else "9 steps")]
         return engine_for(model, step=step, sync_bn=True, run_dir="run", hooks=hooks)
 
-    monkeypatch.setattr(torch, "save", lambda *args: interrupt(when == "save") or save(*args))
+    monkeypatch.setattr(checkpoint, "on_host", lambda x: interrupt(when == "save") or save(x))
     (model, reference), before = twins(normed), signal.getsignal(number)
     with pytest.raises(error):
         engine(twins(normed)[0]).fit(labelled())

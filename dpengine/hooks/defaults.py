@@ -4,18 +4,24 @@ from collections.abc import Iterable
 
 from dpengine.errors import UsageError
 from dpengine.hooks.checkpoint import Checkpoint
+from dpengine.hooks.faults import Faults
 from dpengine.hooks.progress import Progress
+from dpengine.hooks.record import Record
 from dpengine.hooks.tensorboard import TensorBoard
 from dpengine.hooks.validation import Validation
 
 
 def assemble(hooks: Iterable[object], default_hooks: bool) -> list[object]:
-    """The defaults that no given hook replaces, then the given ones, with checkpoints last."""
+    """The given hooks, among the defaults that none of them replaces."""
     if not isinstance(hooks, Iterable):
         raise UsageError(f"hooks must be a list. Pass hooks=[{type(hooks).__name__}(...)].")
     given = list(hooks)
-    # Validation only acts on a val_loader, and ignoring one would be a silent surprise.
-    kinds = (TensorBoard, Progress, Validation, Checkpoint) if default_hooks else (Validation,)
-    defaults = [kind() for kind in kinds if not any(isinstance(hook, kind) for hook in given)]
+
+    def defaults(*kinds: type) -> list[object]:
+        return [kind() for kind in kinds if not any(isinstance(hook, kind) for hook in given)]
+
+    # Faults and Validation stay, because a NaN or a val_loader must not be ignored in silence.
+    before = defaults(Record, TensorBoard, Progress, Faults) if default_hooks else defaults(Faults)
+    after = defaults(Validation, Checkpoint) if default_hooks else defaults(Validation)
     # Last, so that a checkpoint holds what the other hooks made of the same moment.
-    return sorted([*defaults, *given], key=lambda hook: isinstance(hook, Checkpoint))
+    return sorted([*before, *given, *after], key=lambda hook: isinstance(hook, Checkpoint))

@@ -1,21 +1,75 @@
 """Evaluating during training."""
 
+from collections.abc import Iterable, Iterator
+from typing import Any
+
 from tqdm import tqdm
 
-from dpengine.hooks.periodic import Periodic
 from dpengine.training.state import State
 from dpengine.training.steps import Step
+from dpengine.training.trigger import Trigger
 
 
-class Validation(Periodic):
-    """Evaluates `fit`'s `val_loader` at an interval and at the end, by its own `step` if given."""
+class _CutShort(Exception):  # noqa: N818
+    pass
+
+
+class Validation:
+    """Evaluates `fit`'s `val_loader` at an interval and at the end, by its own `step` if given.
+
+    One that a signal cuts short is made up for when the run resumes.
+    """
 
     def __init__(self, every: str = "1 epoch", step: Step | None = None) -> None:
-        super().__init__(every)
-        self._step = step
+        self._trigger, self._step = Trigger(every), step
+        self._is_owed = False
+        self._last_step: int | None = None
 
-    def act(self, state: State) -> None:
-        if state.val_loader is not None and not state.interrupted:
-            # disable=None: only on a terminal
-            with tqdm(state.val_loader, "validating", leave=False, delay=1, disable=None) as bar:
-                state.evaluate(bar, self._step)
+    def on_fit_start(self, state: State) -> None:
+        self._trigger.start()
+        self._last_step = None
+        if self._is_owed:
+            state.once_started.append(self._validate)
+
+    def on_step_end(self, state: State) -> None:
+        if self._trigger.after_step(state.step):
+            self._validate(state)
+
+    def on_epoch_end(self, state: State) -> None:
+        if self._trigger.after_epoch(state.epoch):
+            self._validate(state)
+
+    def on_fit_end(self, state: State) -> None:
+        if not state.interrupted:
+            self._validate(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"is_owed": self._is_owed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._is_owed = state["is_owed"]
+
+    def _validate(self, state: State) -> None:
+        if state.val_loader is None or self._last_step == state.step:
+            return
+        # disable=None: only on a terminal
+        with tqdm(state.val_loader, "validating", leave=False, delay=1, disable=None) as bar:
+            try:
+                state.evaluate(_until_interrupted(bar, state), self._step)
+                self._is_owed, self._last_step = False, state.step
+            except _CutShort:
+                self._is_owed = not state.ending
+        self._trigger.start()  # a slow validation must not make the next one due at once
+
+
+def _until_interrupted(batches: Iterable[Any], state: State) -> Iterator[Any]:
+    try:
+        for batch in () if state.interrupted else batches:
+            if state.interrupted:
+                break
+            yield batch
+    except RuntimeError:  # the signal may have reached the loader's workers too
+        if not state.interrupted:
+            raise
+    if state.interrupted:
+        raise _CutShort

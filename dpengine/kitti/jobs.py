@@ -54,6 +54,7 @@ def train(
         run_dir=run_dir,
         hooks=[
             recorder,
+            hooks.Record(recipe),
             hooks.Validation(recipe.validate_every, scoring_step),
             hooks.Checkpoint(recipe.validate_every, highest="miou"),
         ],

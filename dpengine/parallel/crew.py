@@ -73,6 +73,9 @@ class Crew:
         self._meetings: dict[Any, _Meeting] = {}
         self._threads: dict[int, int] = {}
         self._abandoned = False
+        self.started = time.perf_counter()
+        self.seconds = [0.0] * size
+        """Once the jobs have ended: for how long each ran, without its waits."""
         self._admit()
 
     def serve(self, index: int, job: Callable[[], T]) -> T:
@@ -113,6 +116,7 @@ class Crew:
 
     def _step_aside(self, index: int) -> None:
         self._running.remove(index)
+        self.seconds[index] += time.perf_counter()
         if self._meetings and not self._running and not self._ready:
             self._ready = set(self._meetings.pop(self._choose(self._meetings)).contributions)
         if self._admit():
@@ -124,6 +128,8 @@ class Crew:
         admitted = {min(self._ready)} if self.in_turns else set(self._ready)
         self._ready -= admitted
         self._running |= admitted
+        for index in admitted:
+            self.seconds[index] -= time.perf_counter()
         return True
 
     def _await_turn(self, index: int, timeout: float | None = None) -> None:

@@ -40,7 +40,7 @@ def differs(one: Any, other: Any, rounding: float = 100) -> Tensor | bool:
         return False
     one, other = one.detach(), to_device(other.detach(), one.device)
     if not one.is_floating_point():
-        return one.ne(other).any()
+        return torch.any(one != other)
     # Other thread counts or cards may round differently. Equal infinities give NaN, which passes.
     size = one.nan_to_num(0, 0, 0).abs().max()
     return torch.gt(

@@ -30,3 +30,7 @@ def move(value: Any, device: torch.device) -> Any:
 def cloned(batch: Any) -> Any:
     """A batch whose tensors can be edited in place without touching this one's."""
     return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch)
+
+
+def detached(batch: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, batch)

@@ -17,7 +17,7 @@ from dpengine.parallel.transfer import to_device
 
 class Shard(NamedTuple):
     batch: Any
-    weight: int
+    weight: float
     """What a plain mean over it counts for: its samples, or 1 for a whole loader batch."""
     rows: tuple[Tensor, ...] = ()
     """For each ragged field whose samples are interleaved, a mask of the shard's rows."""

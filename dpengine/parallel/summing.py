@@ -12,9 +12,10 @@ Gradients = list[list[Tensor]]
 
 
 @contextmanager
-def summing(trainable: Sequence[Sequence[Tensor]]) -> Iterator[Gradients]:
+def summing(trainable: Sequence[Sequence[Tensor]], scale: float = 1) -> Iterator[Gradients]:
     """Given each replica's counterparts of the same tensors: on leaving, the first has the sums.
 
+    They are divided by the loss's `scale` before any hook sees them.
     What it yields is then filled with the other replicas' own gradients.
     """
     shares: Gradients = []
@@ -22,7 +23,7 @@ def summing(trainable: Sequence[Sequence[Tensor]]) -> Iterator[Gradients]:
         with _hooks_suspended(trainable[0]) as hooked:
             yield shares
         shares += map(gradients_of, trainable[1:])
-        _reduce(trainable, hooked)
+        _reduce(trainable, hooked, scale)
     finally:
         for row in trainable[1:]:
             for tensor in row:
@@ -43,13 +44,15 @@ def separate(tensors: Sequence[Tensor]) -> None:
             seen.add(storage)
 
 
-def _reduce(trainable: Sequence[Sequence[Tensor]], hooked: set[int]) -> None:
+def _reduce(trainable: Sequence[Sequence[Tensor]], hooked: set[int], scale: float) -> None:
     originals = trainable[0]
     addends = [
         [tensor.grad for tensor in counterparts if tensor.is_leaf]
         for counterparts in zip(*trainable, strict=True)
     ]
     sums = reduce(addends, [tensor.device for tensor in originals])
+    if scale != 1 and (present := [total for total in sums if total is not None]):
+        torch._foreach_div_(present, scale)
     through_autograd = []
     for tensor, total in zip(originals, sums, strict=True):
         if tensor.is_leaf and id(tensor) not in hooked:

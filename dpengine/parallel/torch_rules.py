@@ -29,7 +29,7 @@ def hold_samples(shards: Sequence[Shard], dim: int, lists: Sequence[list[Any]]) 
         return True
     if all(isinstance(item, Tensor) and not item.ndim for item in lists[0]):  # several losses
         return False
-    pairs = list(zip(lists, (shard.weight for shard in shards), strict=True))
+    pairs = list(zip(lists, (int(shard.weight) for shard in shards), strict=True))
     fits = all(len(own) == samples for own, samples in pairs)
     return fits and not all(_is_batched(own, samples, dim) for own, samples in pairs)
 

@@ -4,6 +4,7 @@ import contextvars
 import os
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -28,6 +29,10 @@ class Workers:
         self._inboxes: dict[int, SimpleQueue[_Task | None]] = {}
         self._pid = os.getpid()
         self._handed_out: list[_Task] = []
+        self.crew: Crew | None = None
+        """The one at work."""
+        self.seconds: dict[int, float] = defaultdict(float)
+        """How long each replica has worked, in all."""
         weakref.finalize(self, _dismiss, self._inboxes)
 
     def run(
@@ -48,6 +53,7 @@ class Workers:
             for i, job in enumerate(jobs)
         ]
         own = tasks[0] if tasks and tasks[0].cores == cores else None
+        self.crew = crew
         try:
             self._hand_out([task for task in tasks if task is not own], devices)
             if own:
@@ -59,10 +65,14 @@ class Workers:
                 self.wait()  # no job may go on using the model behind the caller's back
             raise
         finally:
+            self.crew = None
             # Setting a worker's count also sets the default for threads yet to start.
             if torch.get_num_threads() != cores or any(task.set_cores for task in tasks):
                 torch.set_num_threads(cores)
-        return _results(tasks)
+        results = _results(tasks)
+        for index, seconds in enumerate(crew.seconds):
+            self.seconds[index] += seconds
+        return results
 
     def wait(self) -> None:
         """Until every job has ended. Outside `run`, only an `Abort` can have left any."""

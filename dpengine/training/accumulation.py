@@ -2,23 +2,33 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dpengine.parallel.replicas import Replicas
+from dpengine.parallel.containers import map_leaves
+from dpengine.parallel.devices import CPU
+from dpengine.parallel.move import detached, move
 from dpengine.parallel.scatter import Shard
 from dpengine.parallel.summing import gradients_of, separate
+from dpengine.training.executor import Executor
+from dpengine.training.quantity import Quantity
 from dpengine.training.report import Report, report_of, require_loss
 from dpengine.training.round import Round
-from dpengine.training.steps import Learner
 from dpengine.training.strays import require_own_parameters
 from dpengine.training.tally import Tally
 from dpengine.training.weighting import Weighting
 
 _Roots = list[tuple[Tensor, Tensor | float]]
 """Where a backward starts, and with what gradient."""
+
+
+class Request(NamedTuple):
+    place: Sequence[int]
+    """Such as the run's seed and step. It fixes the random numbers."""
+    loss_scale: float = 1
+    keep_outputs: bool = False
 
 
 class Accumulation:
@@ -29,9 +39,13 @@ class Accumulation:
     joint `backward()` would run CPU replicas one after the other.
     """
 
-    def __init__(self, replicas: Replicas[Learner], rounds: int, look_for_strays: bool) -> None:
-        self._replicas = replicas
+    def __init__(
+        self, executor: Executor, rounds: int, request: Request, look_for_strays: bool
+    ) -> None:
+        self._replicas = replicas = executor.replicas
+        self._stopwatch, self._request = executor.stopwatch, request
         self._look_for_strays = look_for_strays
+        self.outputs: list[Any] = []
         self.tally = Tally(replicas.devices[0])
         self.weighting = Weighting(rounds, replicas.devices[0])
         self.losses: list[tuple[int, Any]] = []
@@ -39,12 +53,15 @@ class Accumulation:
         self.has_gradient = False
 
     def add(self, round_: Round) -> None:
-        reports = round_.forward(_digest)
+        digested = round_.forward(self._digest)
+        reports = [report for report, _ in digested]
+        self.outputs += [output for _, output in digested if self._request.keep_outputs]
         gathering = round_.gather(reports)
         losses = {index: report["loss"] for index, report in enumerate(reports) if report}
         shrink, weights = self.weighting.add_round(list(losses.values()))
         for report in reports:
             self.tally.add(report)
+        self._stopwatch.lap("forward")
 
         # Idle replicas have earlier rounds' gradients to shrink too.
         busy = len(reports) if shrink == 1 else len(self._replicas.devices)
@@ -56,7 +73,9 @@ class Accumulation:
                     is_live = isinstance(value, Tensor) and value.requires_grad
                     self.losses.append((index, value.detach() if is_live else value))
                     if is_live:
-                        (whole if kind == "WholeBatch" else own[index]).append((value, weight))
+                        (whole if kind == "WholeBatch" else own[index]).append(
+                            (value, weight * self._request.loss_scale)
+                        )
         self.has_gradient |= bool(whole or any(own))
 
         if whole and gathering.host is not None:
@@ -66,6 +85,17 @@ class Accumulation:
         own = [[*roots, *gathering.gradients(index)] for index, roots in enumerate(own)]
         handles = [round_.handles(index) if any(own) else [] for index in range(busy)]
         round_.run([partial(self._backward, i, shrink, own[i], handles[i]) for i in range(busy)])
+        self._stopwatch.lap("backward")
+
+    def _digest(self, output: Any, shard: Shard) -> tuple[Report, Any]:
+        if output is None:
+            return {}, None
+        report = report_of(output, shard.weight)
+        require_loss(report, output)
+        if not self._request.keep_outputs:
+            return report, None
+        plain = map_leaves(lambda leaf: None if isinstance(leaf, Quantity) else leaf, output)
+        return report, move(detached(plain), CPU)
 
     def _backward(
         self, index: int, shrink: float, roots: _Roots, handles: Sequence[Tensor] = ()
@@ -91,11 +121,3 @@ def _backward_from(roots: _Roots, retain_graph: bool = False) -> None:
     if roots:
         grads = [g if isinstance(g, Tensor) else torch.full_like(value, g) for value, g in roots]
         torch.autograd.backward([value for value, _ in roots], grads, retain_graph)
-
-
-def _digest(output: Any, shard: Shard) -> Report:
-    if output is None:
-        return {}
-    report = report_of(output, shard.weight)
-    require_loss(report, output)
-    return report

@@ -19,11 +19,13 @@ from dpengine.parallel.scatter import Shard
 from dpengine.parallel.snapshot import Snapshot
 from dpengine.parallel.survey import Survey
 from dpengine.training import diagnosis, reference
+from dpengine.training.accumulation import Request
 from dpengine.training.check_report import CheckReport
 from dpengine.training.executor import Executor
 from dpengine.training.finite import size_of
 from dpengine.training.gradients import Gradients, Outcome
 from dpengine.training.loaders import is_one_shot, own_generators
+from dpengine.training.precision import Precision
 from dpengine.training.run import Run
 
 _ROUNDS = 2
@@ -57,7 +59,7 @@ class _Comparison:
         devices = run.executor.replicas.devices
         # Replicas of its own, so that the run learns nothing from this. Autocast would blur it.
         replicas = Replicas(run.learner, devices)
-        self._executor = Executor(replicas, run.executor.split, "fp32", run.executor.sync_bn)
+        self._executor = Executor(replicas, run.executor.split, Precision(), run.executor.sync_bn)
         self._gradients = Gradients(self._executor, run.training_step)
         self._report = CheckReport(list(map(str, devices)))
         self._outcomes: list[Outcome] = []
@@ -122,8 +124,8 @@ class _Comparison:
 
     def _in_parallel(self, batches: Sequence[Any]) -> tuple[Outcome, Grads]:
         with _undone(self._learner):
-            outcome = self._gradients.compute(batches, (self._run.seed, 0))
-            return outcome._replace(rounds=list(self._executor.rounds(batches))), self._grads()
+            outcome = self._gradients.compute(batches, Request((self._run.seed, 0)))
+            return outcome, self._grads()
 
     def _alone(self, shards: Sequence[Shard]) -> tuple[bool, Grads]:
         run, device = self._run, self._executor.replicas.devices[0]

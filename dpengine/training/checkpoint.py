@@ -1,11 +1,17 @@
 """The checkpoint file: a versioned dict that `torch.load(weights_only=True)` reads."""
 
+import copy
 import os
+import shutil
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dpengine.errors import UsageError
 from dpengine.parallel.containers import map_leaves
@@ -13,57 +19,129 @@ from dpengine.parallel.containers import map_leaves
 FORMAT_VERSION = 1
 
 
-def path_in(run_dir: Path, name: str) -> Path:
-    """Where a run keeps its checkpoint called "last" or "best"."""
-    return run_dir / "checkpoints" / f"{name}.pt"
+class DamagedError(UsageError):
+    """The file is truncated or corrupted, so an older one is worth trying."""
 
 
-def write(path: Path, contents: dict[str, Any]) -> None:
-    """Replace `path` in one move, so that a failure or a kill leaves the old file whole."""
-    contents = map_leaves(_portable, {"format_version": FORMAT_VERSION, **contents})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+def on_host(contents: Any) -> Any:
+    """A copy in host memory that later steps don't change. Tied weights stay tied."""
+    copies: dict[object, Tensor] = {}
+
+    def own(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            if (key := _identity(leaf)) not in copies:
+                copies[key] = leaf.detach().to("cpu", copy=True)
+            return copies[key]
+        # A schedule written with numpy makes learning rates that a weights-only load refuses.
+        return leaf.item() if isinstance(leaf, np.generic) else copy.deepcopy(leaf)
+
+    return map_leaves(own, contents)
+
+
+def write(path: Path, contents: Any) -> None:
+    """Write what `on_host` returned. A failure or a kill leaves an earlier file whole."""
+    with _replacing(path) as partial:
         with partial.open("wb") as file:
-            torch.save(contents, file)
-            file.flush()
-            os.fsync(file.fileno())
+            _save(contents, file)
         if unreadable := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
             raise UsageError(
                 f"The checkpoint would hold {', '.join(unreadable)}, which can't be loaded "
                 "safely. Keep state dicts to tensors, numbers, strings, lists and dicts, or "
                 "allow the type with torch.serialization.add_safe_globals."
             )
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
-def read(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise UsageError(f'There is no checkpoint at {path}. Give a file, "last" or "best".')
+def duplicate(source: Path, path: Path, link: bool = False) -> None:
+    """Copy a file as safely as `write` writes one. A `link` takes no room, where links exist."""
+    with _replacing(path) as partial:
+        if link:
+            with suppress(OSError):
+                partial.hardlink_to(source)
+        if not partial.exists():
+            shutil.copyfile(source, partial)
+
+
+def load(path: Path, name: str) -> Any:
+    """Any file of torch's, on the CPU, so that the card that it was saved from is left alone."""
     try:
-        # On the CPU, so that the card that it was saved from is left alone.
-        contents = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         raise UsageError(
-            f"{path} can't be read: it is damaged, or not a checkpoint. Use another one."
+            f"{name} can't be read: it is damaged, or holds more than tensors and plain values. "
+            "Use another file."
         ) from error
+
+
+def read(path: Path, name: str) -> dict[str, Any]:
+    """`name` is what messages call the file."""
+    with path.open("rb") as file:
+        if not _is_whole(file):
+            raise DamagedError(f"{name} is damaged, or not a checkpoint. Use another one.")
+    contents = load(path, name)
     if not isinstance(contents, dict) or "format_version" not in contents:
         raise UsageError(
-            f"{path} is not a dpengine checkpoint. For plain weights, use "
-            "model.load_state_dict(torch.load(path))."
+            f"{name} is not a dpengine checkpoint. For plain weights, use "
+            "dp.load_weights(model, path)."
         )
     if contents["format_version"] > FORMAT_VERSION:
         raise UsageError(
-            f"{path} has format {contents['format_version']}, and this dpengine reads up to "
+            f"{name} has format {contents['format_version']}, and this dpengine reads up to "
             f"{FORMAT_VERSION}. Upgrade dpengine."
         )
     return contents
 
 
-def _portable(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.cpu()
-    # A schedule written with numpy makes learning rates that a weights-only load refuses.
-    return leaf.item() if isinstance(leaf, np.generic) else leaf
+def _identity(tensor: Tensor) -> object:
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    place = (tensor.untyped_storage()._cdata, tensor.storage_offset())
+    return *place, tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _is_whole(file: IO[bytes]) -> bool:
+    """torch stores checksums, but doesn't look at them."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return not torch.serialization.get_crc32_options() or archive.testzip() is None
+    except Exception:
+        return False
+
+
+def _save(contents: Any, file: IO[bytes]) -> None:
+    try:
+        torch.save(contents, file)
+    except RuntimeError as error:  # closing the archive fails too, and hides a full disk
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to fill, which then takes the place of `path` in one durable move."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)  # one that a kill left may be a link to a good file
+        yield partial
+        _sync(partial, os.O_RDWR)
+        partial.replace(path)
+        with suppress(OSError):  # not every system can do this for a folder
+            _sync(path.parent, os.O_RDONLY)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"{path} could not be saved ({error.strerror or error}). Earlier files are unharmed. "
+            "Make room, or save elsewhere.",
+        ) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink(missing_ok=True)
+
+
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,7 +1,7 @@
 """From what `Engine.check` measured to what is wrong, and what to do about it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -54,7 +54,7 @@ class Findings:
             yield "state", divergence.describe(names)
 
         accumulates = batches_per_step > (1 if executor.split else len(executor.replicas.devices))
-        as_in_training = first._replace(rounds=first.rounds * (1 + accumulates), diverged=[])
+        as_in_training = replace(first, rounds=first.rounds * (1 + accumulates), diverged=[])
         if inexact := list(departures(executor, as_in_training)):
             yield "inexact", " ".join(inexact)
         yield from self._uneven_shards()

@@ -1,6 +1,5 @@
 """Dealing batches to the replicas, and setting up each round."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,28 +20,26 @@ from dpengine.parallel.replicas import Replicas
 from dpengine.parallel.scatter import Shard, split
 from dpengine.parallel.sync_bn import Precedence, SyncedRound, watching_for_unsynced
 from dpengine.parallel.turns import Habits, Turns
+from dpengine.training.console import caution
+from dpengine.training.precision import Precision
 from dpengine.training.round import Round
 from dpengine.training.steps import Learner, LearnerStep
-
-_AUTOCAST_DTYPES = {"fp32": None, "bf16": torch.bfloat16}
+from dpengine.training.stopwatch import Stopwatch
 
 
 class Executor:
     """What training, evaluation and prediction share."""
 
     def __init__(
-        self, replicas: Replicas[Learner], split: bool, precision: str, sync_bn: bool
+        self, replicas: Replicas[Learner], split: bool, precision: Precision, sync_bn: bool
     ) -> None:
-        if precision not in _AUTOCAST_DTYPES:
-            raise UsageError(
-                f"precision must be one of {list(_AUTOCAST_DTYPES)}, not {precision!r}."
-            )
         if sync_bn:
             _require_python_norms(replicas.master.model)
         self.replicas = replicas
         self.split = split
         self.precision = precision
         self.sync_bn = sync_bn
+        self.stopwatch = Stopwatch()
         self._precedence: Precedence = set()
         self._habits: dict[object, Habits] = defaultdict(Habits)
         self._warned: set[str] = set()
@@ -56,6 +53,15 @@ class Executor:
             remaining = iter(batches)
             while shards := [Shard(batch, 1) for batch in islice(remaining, width)]:
                 yield shards
+
+    def rounds_in_pieces(self, batches: Sequence[Any], pieces: int) -> list[list[Shard]]:
+        """As `rounds`, with each shard cut further, to fit in less memory."""
+        width = len(self.replicas.devices)
+        if self.split:
+            parts = [part for batch in batches for part in split(batch, width * pieces)]
+        else:
+            parts = [part for batch in batches for part in _pieces_of(batch, pieces)]
+        return [parts[start : start + width] for start in range(0, len(parts), width)]
 
     def refresh(self, step: LearnerStep, shards: Sequence[Shard]) -> None:
         """Bring the replicas up to date. Lazy layers get their sizes from `shards`."""
@@ -118,7 +124,7 @@ class Executor:
         """Say once that the run is not exact."""
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, InexactWarning, stacklevel=2)
+            caution(message, InexactWarning)
 
     def _call(self, step: LearnerStep, habits: Habits, replica: int, shard: Shard) -> Any:
         device = self.replicas.devices[replica]
@@ -139,10 +145,16 @@ class Executor:
             return call(replica, shard)
 
     def _autocast(self, device: torch.device) -> AbstractContextManager[Any]:
-        dtype = _AUTOCAST_DTYPES[self.precision]
+        dtype = self.precision.dtype
         # Threads share the cache of cast weights and clear it for each other, at random moments.
         alone = len(self.replicas.devices) == 1
         return torch.autocast(device.type, dtype, cache_enabled=alone) if dtype else nullcontext()
+
+
+def _pieces_of(batch: Any, count: int) -> list[Shard]:
+    pieces = split(batch, count)
+    samples = sum(piece.weight for piece in pieces)
+    return [piece._replace(weight=piece.weight / samples) for piece in pieces]
 
 
 def _require_python_norms(model: nn.Module) -> None:

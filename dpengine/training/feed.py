@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from dpengine.parallel.generators import Generators, States
-from dpengine.training.loaders import is_one_shot, length_of, set_epoch
+from dpengine.parallel.generators import Generators
+from dpengine.training import loaders
+from dpengine.training.console import caution, plural, say
 
 
 class Feed:
@@ -14,54 +15,106 @@ class Feed:
 
     def __init__(self, generators: Generators) -> None:
         self.position = 0
-        """Batches taken in this epoch."""
+        """Batches used in this epoch."""
         self._generators = generators
-        self._loader: Iterable[Any] = ()
+        self._loader: Any = ()
         self._batches: Iterator[Any] | None = None
-        self._at_epoch_start: States | None = None
+        self._taken: tuple[list[Any], bool] | None = None
+        self._exhausted = False
+        self._is_level = False  # whether the loader has given just the batches that were used
+        self._at_epoch_start: dict[str, Any] | None = None
+        self._resumed: dict[str, Any] | None = None
 
     def use(self, loader: Iterable[Any]) -> None:
         if loader is not self._loader:
-            self._loader, self._batches = loader, None
+            self._loader, self._batches, self._taken, self._is_level = loader, None, None, False
 
     def take(self, count: int, epoch: int) -> tuple[list[Any], bool]:
-        """Up to `count` batches, and whether they end the epoch."""
-        if self._batches is None:
-            self._batches = self._open(epoch)
-        group = list(islice(self._batches, count))
-        ended = len(group) < count
-        if not ended and self.position + count == length_of(self._loader):
-            # A length is only a promise, and a streaming data set's may be wrong.
-            more = list(islice(self._batches, 1))
-            self._batches, ended = chain(more, self._batches), not more
-        return group, ended
+        """Up to `count` batches, and whether they end the epoch. The same again until `advance`."""
+        if self._exhausted:
+            return [], True
+        if self._taken is None:
+            self._is_level = False
+            # An iterator that has raised is of no more use.
+            batches, self._batches = self._batches or self._open(epoch), None
+            group = list(islice(batches, count))
+            ended = len(group) < count
+            if not ended and self.position + count == loaders.length_of(self._loader):
+                # A length is only a promise, and a streaming data set's may be wrong.
+                more = list(islice(batches, 1))
+                batches, ended = chain(more, batches), not more
+            self._batches, self._taken = batches, (group, ended)
+        return self._taken
 
-    def advance(self, batches: int) -> None:
-        """Count batches as used, once their step is complete."""
-        self.position += batches
-
-    def drop_iterator(self) -> None:
-        """After a failed step, so that the next `fit` comes back to that step's batches."""
-        self._batches = None
+    def advance(self) -> None:
+        """Count the batches last taken as used, once their step is complete."""
+        assert self._taken is not None
+        group, self._exhausted = self._taken
+        self.position += len(group)
+        self._taken = None
+        self._is_level = self._exhausted or self.position != loaders.length_of(self._loader)
 
     def end_epoch(self) -> None:
-        self.position, self._batches, self._at_epoch_start = 0, None, None
+        self._is_level |= self._taken is not None
+        self.position, self._exhausted = 0, False
+        self._batches = self._taken = self._at_epoch_start = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self.position, "generators": self._at_epoch_start}
+        has_state = self._is_level and loaders.is_stateful(self._loader)
+        loader = self._resumed or {
+            "state": self._loader.state_dict() if has_state else None,
+            "shufflers": self._shufflers(),
+        }
+        place = {"position": self.position, "exhausted": self._exhausted}
+        return {**place, "at_epoch_start": self._at_epoch_start, "loader": loader}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.position, self._at_epoch_start = state["position"], state["generators"]
-        self._batches = None
+        self.position, self._exhausted = state["position"], state["exhausted"]
+        self._at_epoch_start, self._resumed = state["at_epoch_start"], state["loader"]
+        self._batches = self._taken = None
 
     def _open(self, epoch: int) -> Iterator[Any]:
-        set_epoch(self._loader, epoch)
-        if not self.position or self._at_epoch_start is None or is_one_shot(self._loader):
-            self._at_epoch_start = self._generators.capture()
-            return iter(self._loader)
-        # In mid-epoch: shuffle as the epoch did, and pass over what it has used.
+        loader, resumed, self._resumed = self._loader, self._resumed, None
+        loaders.set_epoch(loader, epoch)
+        has_state = bool(resumed and resumed["state"] is not None and loaders.is_stateful(loader))
+        if resumed:
+            self._pick_up(resumed, has_state, epoch)
+        if self._at_epoch_start is None or loaders.is_one_shot(loader):
+            generators = self._generators.capture()
+            self._at_epoch_start = {"generators": generators, "shufflers": self._shufflers()}
+            return iter(loader)  # type: ignore[no-any-return]
+        if not self.position:  # the epoch was opened, and no more
+            return self._replay(self._at_epoch_start)
         with self._generators.borrowed():
-            self._generators.restore(self._at_epoch_start)
-            batches = iter(self._loader)
-            deque(islice(batches, self.position), maxlen=0)
+            return iter(loader) if has_state else self._replay(self._at_epoch_start)
+
+    def _pick_up(self, resumed: dict[str, Any], has_state: bool, epoch: int) -> None:
+        """Bring a new loader to where the saved one was, apart from its place in the epoch."""
+        if reason := loaders.obstacle_to_resuming(self._loader, has_state, self.position):
+            caution(f"The run may not continue exactly as it would have: {reason}")
+        with self._generators.borrowed():
+            if has_state:
+                self._loader.load_state_dict(resumed["state"])
+                if not self.position:
+                    self._loader.state_dict()  # torchdata's only now applies it, and draws
+            elif epoch:
+                loaders.start_persistent_workers(self._loader)
+        if not has_state:
+            self._set_shufflers(resumed["shufflers"])
+
+    def _replay(self, start: dict[str, Any]) -> Iterator[Any]:
+        """Shuffle as the epoch did, and load what it has used, since that draws numbers too."""
+        if self.position > 100:
+            say(f"Passing over the {plural(self.position, 'batch', 'es')} that this epoch has used")
+        self._generators.restore(start["generators"])
+        self._set_shufflers(start["shufflers"])
+        batches: Iterator[Any] = iter(self._loader)
+        deque(islice(batches, self.position), maxlen=0)
         return batches
+
+    def _shufflers(self) -> list[Any]:
+        return [generator.get_state() for generator in loaders.own_generators(self._loader)]
+
+    def _set_shufflers(self, states: list[Any]) -> None:
+        for generator, state in zip(loaders.own_generators(self._loader), states, strict=False):
+            generator.set_state(state)

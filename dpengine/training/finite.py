@@ -10,9 +10,10 @@ from dpengine.parallel.containers import leaves
 from dpengine.parallel.move import move
 
 
-def size_of(tensors: Iterable[Tensor]) -> Tensor:
-    """A norm, left on the device. If it is finite then so is every value."""
-    return torch.nn.utils.get_total_norm(list(map(_values, tensors)))
+def size_of(tensors: Iterable[Tensor]) -> Tensor | float:
+    """Their joint norm, left on the device. If it is finite then so is every value."""
+    values = list(map(_values, tensors))
+    return torch.nn.utils.get_total_norm(values) if values else 0.0
 
 
 def are_finite(value: Any) -> bool:
@@ -39,4 +40,4 @@ def blame(
 
 
 def _values(tensor: Tensor) -> Tensor:
-    return tensor._values() if tensor.is_sparse else tensor
+    return tensor.coalesce().values() if tensor.is_sparse else tensor

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,26 +15,33 @@ from dpengine.parallel.running_stats import merging_statistics
 from dpengine.parallel.scatter import Shard
 from dpengine.parallel.summing import gradients_of, summing
 from dpengine.parallel.turns import Rerun
-from dpengine.training import audit, finite
-from dpengine.training.accumulation import Accumulation
+from dpengine.training import audit, finite, memory
+from dpengine.training.accumulation import Accumulation, Request
 from dpengine.training.console import say
 from dpengine.training.executor import Executor
 from dpengine.training.round import until_settled
 from dpengine.training.steps import LearnerStep
 from dpengine.training.weighting import Weighting
 
+_Rounds = list[list[Shard]]
 
-class Outcome(NamedTuple):
+
+@dataclass
+class Outcome:
+    rounds: _Rounds
+    weighting: Weighting
     values: dict[str, Any]
     """What the step reported, merged."""
+    outputs: list[Any]
     counted: bool
     """Whether anything counted towards the loss."""
-    not_finite: list[int]
+    grad_norm: float
+    not_finite: list[int] = field(default_factory=list)
     """The replicas at fault if the loss or its gradient is not finite. The model is untouched."""
-    diverged: list[str]
+    overflowed: bool = False
+    """Whether it was only the gradient."""
+    diverged: list[str] = field(default_factory=list)
     """The state that forward left different between replicas, if this step was audited."""
-    rounds: list[list[Shard]]
-    weighting: Weighting
 
 
 class Gradients:
@@ -46,48 +54,63 @@ class Gradients:
         self.habits = executor.habits("training")
         self._computed = 0
 
-    def compute(self, batches: Sequence[Any], place: Sequence[int]) -> Outcome:
-        """`place`, such as the run's seed and step, fixes the random numbers."""
-        rounds = list(self._executor.rounds(batches))
-        # The habit is read before any rerun: it sets the threads, which change how sums round.
-        attempt = partial(self._undone_on_error, rounds, place, self.habits.draws)
-        outcome = until_settled(attempt, say)
-        self._computed += 1
-        return outcome
+    def compute(self, batches: Sequence[Any], request: Request) -> Outcome:
+        """Out of memory, it tries again with the batches in halves, then quarters, and so on."""
+        rounds, pieces = list(self._executor.rounds(batches)), 1
+        drew_before = self.habits.draws  # sets the threads, which change how sums round
+        while True:
+            try:
+                attempt = partial(self._undone_on_error, rounds, request, drew_before)
+                outcome = until_settled(attempt, say)
+                self._computed += 1
+                return outcome
+            except RuntimeError as error:
+                pieces *= 2
+                if not memory.is_exhausted(error) or not (
+                    finer := self._finer(batches, pieces, rounds)
+                ):
+                    raise
+                rounds = finer
+            # Only here has the error let go of the failed pass's activations.
+            memory.release(self._replicas.devices, collect=True)
+            say(f"Out of memory: running this step again, in {pieces} pieces a shard")
 
-    def _undone_on_error(
-        self, rounds: list[list[Shard]], place: Sequence[int], drew_before: bool
-    ) -> Outcome:
+    def _finer(self, batches: Sequence[Any], pieces: int, rounds: _Rounds) -> _Rounds | None:
+        try:
+            finer = self._executor.rounds_in_pieces(batches, pieces)
+        except UsageError:
+            return None
+        return finer if sum(map(len, finer)) > sum(map(len, rounds)) else None
+
+    def _undone_on_error(self, rounds: _Rounds, request: Request, drew_before: bool) -> Outcome:
         self._executor.refresh(self._step, [shard for shards in rounds for shard in shards])
         self._replicas.begin_step()
         is_due = audit.is_due(self._computed + 1) and len(self._replicas.devices) > 1
         inspection = audit.Audit(self._replicas, self._merged_norms()) if is_due else None
+        self._executor.stopwatch.lap("replicate")
         try:
-            return self._attempt(rounds, place, drew_before, inspection)
+            total, shares = self._accumulate(rounds, request, drew_before)
+            return self._conclude(rounds, total, shares, inspection)
         except BaseException as error:
-            self._undo(inspection, settings_too=isinstance(error, Rerun))
+            will_repeat = isinstance(error, Rerun) or memory.is_exhausted(error)
+            self._undo(inspection, settings_too=will_repeat)
             raise
 
-    def _attempt(
-        self,
-        rounds: list[list[Shard]],
-        place: Sequence[int],
-        drew_before: bool,
-        inspection: audit.Audit | None,
-    ) -> Outcome:
+    def _accumulate(
+        self, rounds: _Rounds, request: Request, drew_before: bool
+    ) -> tuple[Accumulation, list[list[torch.Tensor]]]:
         executor, replicas = self._executor, self._replicas
-        hazard = executor.hazard(self._step)
+        all_cores = drew_before or executor.hazard(self._step) is not None
         look_for_strays = audit.is_due(self._computed + 1)
-        total = Accumulation(replicas, len(rounds), look_for_strays)
+        total = Accumulation(executor, len(rounds), request, look_for_strays)
         unsynced = [layer for layer in self._merged_norms() if not executor.is_synced(layer)]
         with (
             torch.enable_grad(),
-            summing(replicas.trainable) as shares,
+            summing(replicas.trainable, request.loss_scale) as shares,
             merging_statistics(unsynced),
         ):
             for number, shards in enumerate(rounds):
-                first = (*place, number * len(replicas.devices))
-                all_cores = drew_before or hazard is not None
+                first = (*request.place, number * len(replicas.devices))
                 with executor.round(self._step, shards, self.habits, first, all_cores) as round_:
                     total.add(round_)
         if total.losses and not total.has_gradient:
@@ -95,20 +118,34 @@ class Gradients:
                 "The loss doesn't depend on any trainable parameter. Compute it from the model "
                 "that the step is given, without .detach(), .item() or torch.no_grad()."
             )
+        return total, shares
 
-        statistics = [x.master.running_var for x in replicas.norms if x.tracks_statistics]
-        results = [*gradients_of(replicas.trainable[0]), *statistics]
+    def _conclude(
+        self,
+        rounds: _Rounds,
+        total: Accumulation,
+        shares: list[list[torch.Tensor]],
+        inspection: audit.Audit | None,
+    ) -> Outcome:
+        """Reads all that the host needs from the devices, in one go."""
+        grads = gradients_of(self._replicas.trainable[0])
+        statistics = [x.master.running_var for x in self._replicas.norms if x.tracks_statistics]
         flags = inspection.flags(range(min(map(len, rounds)))) if inspection else []
-        size, *flags = total.tally.flush([finite.size_of(results), *flags])
-        values, at_fault, diverged = total.tally.results(), [], []
+        sizes = [finite.size_of(grads), finite.size_of(statistics)]
+        norm, spread, *flags = total.tally.flush([*sizes, *flags])
+        values, counted = total.tally.results(), bool(total.losses)
+        outcome = Outcome(rounds, total.weighting, values, total.outputs, counted, norm)
         loss = values.get("loss", 0.0)
-        if not math.isfinite(size + loss) and not finite.are_finite([loss, results]):
+        if math.isfinite(norm + spread + loss) or finite.are_finite([loss, statistics, grads]):
+            values |= total.tally.scores()
+            outcome.diverged = inspection.conclude(flags) if inspection else []
+        else:
             inputs = [(i, shard.batch) for shards in rounds for i, shard in enumerate(shards)]
-            at_fault = finite.blame(inputs, total.losses, shares)
+            outcome.not_finite = finite.blame(inputs, total.losses, shares)
+            outcome.overflowed = finite.are_finite([loss, statistics])
             self._undo(inspection)
-        elif inspection:
-            diverged = inspection.conclude(flags)
-        return Outcome(values, bool(total.losses), at_fault, diverged, rounds, total.weighting)
+        self._executor.stopwatch.lap("reduce")
+        return outcome
 
     def _merged_norms(self) -> list[Layer]:
         """Those whose running statistics come from every replica."""

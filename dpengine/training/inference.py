@@ -5,13 +5,11 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from dpengine.errors import UsageError
-from dpengine.parallel.containers import map_leaves
 from dpengine.parallel.devices import CPU
 from dpengine.parallel.gather import gather
-from dpengine.parallel.move import move
+from dpengine.parallel.move import detached, move
 from dpengine.parallel.scatter import Shard, in_batch_order
 from dpengine.training.console import say
 from dpengine.training.executor import Executor
@@ -39,13 +37,14 @@ def evaluate(
             for report in _run(executor, step, shards, "evaluation", (seed, -1, seen), score):
                 tally.add(report)
             tally.flush()
+            tally.metrics.update()
             seen += len(shards)
     if not seen:
         raise UsageError(
             "The evaluation loader gave no batches. Check its data set and drop_last, and that "
             "it is not an iterator that has been used up."
         )
-    return tally.results()
+    return tally.results() | tally.scores()
 
 
 def predict(executor: Executor, loader: Iterable[Any], step: LearnerStep) -> Iterator[Any]:
@@ -107,5 +106,4 @@ def _scores(output: Any, shard: Shard) -> Report:
 
 
 def _on_host(output: Any) -> Any:
-    detached = map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, output)
-    return move(detached, CPU)
+    return move(detached(output), CPU)

@@ -66,6 +66,32 @@ def set_epoch(loader: Any, epoch: int) -> None:
             part.set_epoch(epoch)
 
 
+def is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def start_persistent_workers(loader: Any) -> None:
+    """Starting them draws a seed, which in an unbroken run only the first epoch does."""
+    if isinstance(loader, Capped):
+        start_persistent_workers(loader.loader)
+    elif getattr(loader, "persistent_workers", False):
+        iter(loader)
+
+
+def obstacle_to_resuming(loader: Any, has_state: bool, position: int) -> str | None:
+    if isinstance(loader, Capped):
+        return obstacle_to_resuming(loader.loader, has_state, position)
+    if is_one_shot(loader) and not has_state:
+        return "the loader is an iterator, so it gives whatever comes next. Give it a state_dict."
+    in_workers = has_state and position and getattr(loader, "num_workers", 0)
+    if in_workers or getattr(loader, "persistent_workers", False):
+        return (
+            "the random state of the loader's workers can't be restored. That matters only if they "
+            "augment at random; a plain DataLoader without persistent_workers resumes exactly."
+        )
+    return None
+
+
 def own_generators(loader: Any) -> list[Generator]:
     """Those that the loader and its samplers were given, to shuffle with."""
     if isinstance(loader, Capped):

@@ -1,11 +1,12 @@
 """The training loop."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from dpengine.errors import UsageError
+from dpengine.training import memory
+from dpengine.training.accumulation import Request
 from dpengine.training.console import plural, say
 from dpengine.training.exactness import departures
 from dpengine.training.gradients import Outcome
@@ -13,8 +14,6 @@ from dpengine.training.loaders import is_one_shot, length_of
 from dpengine.training.run import Run
 from dpengine.training.signals import Interruption
 from dpengine.training.state import State
-
-_MOST_FAULTS_IN_A_ROW = 20
 
 
 class Fit:
@@ -33,7 +32,6 @@ class Fit:
         self._run, self._loader = run, loader
         self._epochs = math.inf if epochs is None else epochs
         self._steps = math.inf if steps is None else steps
-        self._faults_in_a_row = 0
         self._said_why_in_turns = False
         self._steps_per_epoch: int | None = None
         self._total_steps = steps
@@ -62,48 +60,77 @@ class Fit:
             try:
                 self._loop(state)
             except BaseException as error:
-                run.feed.drop_iterator()
                 error.add_note(f"The run had completed {plural(run.step, 'step')}.")
+                if memory.is_exhausted(error):
+                    error.add_note(memory.ADVICE)
                 raise
 
     def _loop(self, state: State) -> None:
         run, first_step = self._run, self._run.step
         ran_dry = False
+        run.executor.stopwatch.lap("hooks")
         run.hooks.call("on_fit_start", state)
+        for action in state.once_started:
+            action(state)
         while not (self.is_complete or state.stopping or state.interrupted or ran_dry):
-            batches, epoch_ended = run.feed.take(run.batches_per_step, run.epoch)
-            ran_dry = not batches and not run.feed.position
+            batches, epoch_ended = self._take(state)
+            ran_dry = epoch_ended and not batches and not run.feed.position
             if batches:
                 self._step(batches, state)
-            if epoch_ended and not ran_dry:
+            if epoch_ended and not ran_dry and not state.interrupted:
                 run.feed.end_epoch()
                 run.epoch += 1
                 run.hooks.call("on_epoch_end", state)
+        state.ending = True
         if not ran_dry or run.step > first_step:  # what was learnt is saved before any error
             run.hooks.call("on_fit_end", state)
         if ran_dry:
+            run.feed.end_epoch()
             raise UsageError(
                 f"The loader is empty in epoch {run.epoch + 1}. Check that its data set has "
                 "samples. An iterator can be read only once: pass a DataLoader or a list."
             )
 
-    def _step(self, batches: list[Any], state: State) -> None:
+    def _take(self, state: State) -> tuple[list[Any], bool]:
         run = self._run
+        run.executor.stopwatch.lap("hooks")
+        try:
+            return run.feed.take(run.batches_per_step, run.epoch)
+        except RuntimeError:
+            if not state.interrupted:
+                raise
+            return [], False  # the signal reached the loader's workers too
+        finally:
+            run.executor.stopwatch.lap("data")
+
+    def _step(self, batches: list[Any], state: State) -> None:
+        run, stopwatch = self._run, self._run.executor.stopwatch
+        state.batches, state.outputs, state.wants_outputs = batches, [], False
         run.hooks.call("on_step_start", state)
-        outcome = run.gradients.compute(batches, (run.seed, run.step))
+        stopwatch.lap("hooks")
+        state.loss_scale = run.loss_scale.value
+        request = Request((run.seed, run.step), state.loss_scale, state.wants_outputs)
+        outcome = run.gradients.compute(batches, request)
         run.optimization.require_no_strays(run.executor.replicas.tensors)
         self._comment_on(outcome)
-        state.values, state.skipped = (
+        state.values, state.outputs, state.grad_norm = (
             outcome.values,
-            bool(outcome.not_finite or not outcome.counted),
+            outcome.outputs,
+            outcome.grad_norm,
         )
+        state.skipped = bool(outcome.not_finite or not outcome.counted)
+        is_routine = outcome.overflowed and run.loss_scale.back_off()
+        state.not_finite = [] if is_routine else outcome.not_finite
         if not state.skipped:
             run.hooks.call("on_gradients", state)
             run.optimization.update()
-        run.feed.advance(len(batches))
+            run.loss_scale.after_update()
+        stopwatch.lap("optimizer")
+        run.feed.advance()
         run.step += 1
         state.log_all("train", state.values)
         run.hooks.call("on_step_end", state)
+        state.batches, state.outputs = [], []
 
     def _comment_on(self, outcome: Outcome) -> None:
         run, executor = self._run, self._run.executor
@@ -114,24 +141,13 @@ class Fit:
             if reason := executor.hazard(run.training_step) or draws:
                 self._said_why_in_turns = True
                 say(f"The replicas take turns: {reason}")
-        self._faults_in_a_row = self._faults_in_a_row + 1 if outcome.not_finite else 0
-        if outcome.not_finite:
-            devices = executor.replicas.devices
-            where = ", ".join(f"replica {i} on {devices[i]}" for i in outcome.not_finite)
-            fault = f"Step {run.step + 1} is not finite, starting from {where}"
-            if self._faults_in_a_row >= _MOST_FAULTS_IN_A_ROW:
-                raise FloatingPointError(
-                    f"{fault}, after {self._faults_in_a_row - 1} others like it. None reached the "
-                    "weights. Check the inputs, or lower the learning rate."
-                )
-            warnings.warn(f"{fault}. It is skipped.", RuntimeWarning, stacklevel=2)
 
     def _announce(self) -> None:
         run, devices = self._run, self._run.executor.replicas.devices
         batches = plural(run.batches_per_step, "batch", "es")
         per_epoch = self._steps_per_epoch
         say(
-            f"Training on {', '.join(map(str, devices))} in {run.executor.precision}: "
+            f"Training on {', '.join(map(str, devices))} in {run.executor.precision.name}: "
             f"{batches} a step{', split over the devices' if run.executor.split else ''}, "
             f"{plural(per_epoch, 'step') if per_epoch else 'an unknown number of steps'} an epoch"
         )

@@ -28,7 +28,7 @@ class Optimization:
         if clip_norm is not None and not clip_norm > 0:
             raise UsageError(f"clip_norm must be above zero, or None, not {clip_norm!r}.")
         self._learner = learner
-        self._clip_norm = clip_norm
+        self.clip_norm = clip_norm
         self._make_scheduler = scheduler if callable(scheduler) else None
         self.optimizers: list[Optimizer] = _listed(optimizer)
         self.schedulers: list[LRScheduler] = [] if callable(scheduler) else _listed(scheduler)
@@ -48,8 +48,13 @@ class Optimization:
         if self._make_scheduler and not self._unscheduled_rates:
             self._unscheduled_rates = [_copied(group["lr"]) for group in self._groups()]
         self._apply_loaded()
-        if self._make_scheduler and (self._scheduled_steps != total_steps or not self.schedulers):
+        is_same_schedule = self._scheduled_steps == total_steps
+        if self._make_scheduler and not (is_same_schedule and self.schedulers):
+            rates = [_copied(group["lr"]) for group in self._groups()]
             self._schedule(self._make_scheduler, total_steps)
+            if is_same_schedule:  # a hook may have changed them too
+                for group, rate in zip(self._groups(), rates, strict=True):
+                    group["lr"] = rate
 
     def require_no_strays(self, own: list[torch.Tensor]) -> None:
         """Refuse a gradient on anything that is optimized but is not among the model's tensors."""
@@ -61,8 +66,8 @@ class Optimization:
                 raise from_outside(parameter)
 
     def update(self) -> None:
-        if self._clip_norm is not None:
-            self._clip(self._clip_norm)
+        if self.clip_norm is not None:
+            self._clip(self.clip_norm)
         for optimizer in self.optimizers:
             optimizer.step()
         for scheduler in self.schedulers:
@@ -73,6 +78,7 @@ class Optimization:
         own_schedulers = [] if self._make_scheduler else self.schedulers
         return self._loaded or {
             "updates": self._updates,
+            "scheduled_steps": self._scheduled_steps,
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             "schedulers": [scheduler.state_dict() for scheduler in own_schedulers],
         }
@@ -99,8 +105,13 @@ class Optimization:
                 )
             for part, state in zip(own, saved, strict=False):
                 part.load_state_dict(state)
-        self._updates = self._loaded["updates"]
+        self._updates, self._scheduled_steps = (
+            self._loaded["updates"],
+            self._loaded["scheduled_steps"],
+        )
         self._loaded = None
+        for optimizer in self.optimizers if self._updates else []:
+            vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it goes first
 
     def _schedule(self, make: Callable[..., LRScheduler], total_steps: int | None) -> None:
         """Build the schedule for this length of run, and bring it to the present step."""
@@ -153,7 +164,7 @@ class Optimization:
             if isinstance(scheduler, ReduceLROnPlateau):
                 raise UsageError(
                     "scheduler= is stepped after every update, but ReduceLROnPlateau needs a "
-                    "score. Step it from a hook's on_evaluation instead."
+                    "score. Pass hooks=[dp.hooks.Schedule(scheduler)] instead."
                 )
             if getattr(scheduler, "optimizer", None) not in self.optimizers:
                 raise UsageError(

@@ -18,7 +18,7 @@ Number = Tensor | float
 
 
 class Term(NamedTuple):
-    kind: Literal["Mean", "Sum", "WholeBatch", "tensor"]
+    kind: Literal["Mean", "Sum", "WholeBatch", "Metric", "tensor"]
     value: Any
     count: Any = 1
 
@@ -74,6 +74,8 @@ class Quantity:
         )
 
     def _operands(self) -> tuple[Term, ...]:
+        if self.terms[0].kind == "Metric":
+            raise UsageError("A Metric can't be added or scaled. Report it under its own name.")
         if self.finish:
             raise UsageError("A Sum with `finish` can't be added or scaled. Do so inside `finish`.")
         return self.terms

@@ -18,7 +18,7 @@ _HOW_TO_GIVE_A_LOSS = """Do one of these:
   pass step=function, where function(model, batch) returns the loss."""
 
 
-def report_of(output: Any, weight: int) -> Report:
+def report_of(output: Any, weight: float) -> Report:
     """The quantities in a step's output. Plain numbers become means that count for `weight`.
 
     Logits and other large outputs are dropped here, so they never leave their device.
@@ -38,8 +38,8 @@ def require_loss(report: Report, output: Any) -> None:
     loss = report.get("loss")
     if loss is None:
         raise UsageError(f"The step gave no loss: {_describe(output)}. {_HOW_TO_GIVE_A_LOSS}")
-    if loss.finish:
-        raise UsageError("The loss can't be a Sum with `finish`. Report that under another name.")
+    if loss.finish or loss.terms[0].kind == "Metric":
+        raise UsageError("The loss can't be a Metric or a Sum with `finish`. Give it another name.")
     for term in loss.terms:
         if isinstance(term.value, Tensor) and term.value.numel() != 1:
             raise UsageError(
@@ -67,7 +67,7 @@ def _named(output: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from _named(value, name) if isinstance(value, Mapping) else [(name, value)]
 
 
-def _weighted(term: Term, weight: int) -> Term:
+def _weighted(term: Term, weight: float) -> Term:
     return term._replace(count=weight) if term.kind in ("tensor", "WholeBatch") else term
 
 

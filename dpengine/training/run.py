@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dpengine.errors import UsageError
 from dpengine.parallel.generators import Generators, States
@@ -14,6 +14,7 @@ from dpengine.training.gradients import Gradients
 from dpengine.training.history import History
 from dpengine.training.hook_list import HookList
 from dpengine.training.optimization import Optimization
+from dpengine.training.precision import LossScale
 from dpengine.training.steps import LearnerStep, Step, on_model
 
 
@@ -32,6 +33,7 @@ class Run:
         self.training_step = training_step
         self.gradients = Gradients(executor, training_step)
         self.optimization = optimization
+        self.loss_scale = LossScale(executor.precision)
         self.hooks = hooks
         self._batches_per_step_given = batches_per_step is not None
         self.batches_per_step = batches_per_step or (
@@ -68,9 +70,10 @@ class Run:
             own_step = self.training_step if step is None else on_model(step)
             return inference.evaluate(self.executor, loader, own_step, self.seed)
 
-    def save(self, path: Path) -> None:
+    def snapshot(self) -> dict[str, Any]:
         generators = self._generators.capture() if self._drawing else self._paused_generators
         contents = {
+            "format_version": checkpoint.FORMAT_VERSION,
             **{name: part.state_dict() for name, part in self._parts().items()},
             "step": self.step,
             "epoch": self.epoch,
@@ -79,10 +82,9 @@ class Run:
             "generators": generators,
             "replicas_draw": self.gradients.habits.draws,
         }
-        checkpoint.write(path, contents)
+        return cast(dict[str, Any], checkpoint.on_host(contents))
 
-    def load(self, path: Path) -> None:
-        contents = checkpoint.read(path)
+    def load(self, contents: dict[str, Any]) -> None:
         self.history = History()  # the one that an earlier fit returned stays as it is
         for name, part in self._parts().items():
             try:
@@ -90,7 +92,7 @@ class Run:
                     part.load_state_dict(contents[name])
             except RuntimeError as error:
                 raise UsageError(
-                    f"{path} doesn't fit this {name}. Build it as it was when saved. {error}"
+                    f"The checkpoint doesn't fit this {name}. Build it as it was saved. {error}"
                 ) from error
         self.step, self.epoch, self.seed = contents["step"], contents["epoch"], contents["seed"]
         self._paused_generators = contents["generators"]
@@ -102,6 +104,7 @@ class Run:
         return {
             **dict(self.learner.named_children()),  # "model", and "criterion" if it is a module
             "optimization": self.optimization,
+            "loss_scale": self.loss_scale,
             "hooks": self.hooks,
             "history": self.history,
             "data": self.feed,

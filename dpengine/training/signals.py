@@ -21,6 +21,7 @@ class Interruption:
     def __init__(self) -> None:
         self.number: int | None = None
         self._pid = os.getpid()
+        self._on_dead_child: Any = None
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
@@ -34,6 +35,8 @@ class Interruption:
         finally:
             for number in taken:
                 signal.signal(number, _DEFAULTS[number])
+            if self._on_dead_child:
+                signal.signal(signal.SIGCHLD, self._on_dead_child)
         if self.number is not None:
             raise (
                 KeyboardInterrupt if self.number == signal.SIGINT else SystemExit(128 + self.number)
@@ -47,6 +50,10 @@ class Interruption:
                 signal.raise_signal(number)
         elif self.number is None:
             self.number = number
+            # Schedulers signal the loader's workers too, and at their death torch would raise in
+            # the middle of the step.
+            if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
+                self._on_dead_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             with suppress(OSError):  # not print, which this may have interrupted
                 os.write(2, b"\nStopping after this step. Press Ctrl-C to stop at once.\n")
         elif number == signal.SIGINT:

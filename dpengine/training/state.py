@@ -1,18 +1,32 @@
 """The one object that hooks are given."""
 
+import math
 import os
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dpengine.training import checkpoint
+from dpengine.training.configuration import configuration_of
 from dpengine.training.history import History
 from dpengine.training.run import Run
 from dpengine.training.signals import Interruption
 from dpengine.training.steps import Step
+
+
+class Saved(NamedTuple):
+    """A checkpoint that is safely on disk."""
+
+    folder: Path
+    step: int
+    copies: list[str]
+    """The names that it has besides its step's and the last's."""
+    keep: int
 
 
 class State:
@@ -39,14 +53,33 @@ class State:
         """Where the run will end; like `steps_per_epoch`, None if that can't be known."""
         self.values: dict[str, Any] = {}
         """What the latest training step reported, merged over its batches."""
+        self.batches: list[Any] = []
+        """The present step's, as the loader gave them."""
+        self.wants_outputs = False
+        """Set it in `on_step_start` to get that step's `outputs`."""
+        self.outputs: list[Any] = []
+        """What the step returned for each shard: detached, on the CPU, without the `values`."""
+        self.grad_norm = math.nan
+        """Of the latest summed and unscaled gradient, before clipping."""
+        self.loss_scale = run.loss_scale.value
         self.skipped = False
         """Whether the latest step made no update: nothing counted, or it was not finite."""
+        self.not_finite: list[int] = []
+        """The replicas that made it so, unless a dynamic loss scale explains it."""
         self.scores: dict[str, Any] = {}
         """What the latest evaluation reported."""
+        self.config = configuration_of(run)
         self.stopping = False
+        self.ending = False
+        """Whether `on_fit_end` has begun. A validation then is one that a longer run would lack."""
         self.cleanup = ExitStack()
         """Unwound when `fit` ends, by an error too: the place to close files."""
-        self._listeners: list[Callable[[str, float], None]] = []
+
+        # Between the built-in hooks.
+        self.once_started: list[Callable[[State], None]] = []
+        self.while_evaluating: list[Callable[[], AbstractContextManager[Any]]] = []
+        self.when_saved: list[Callable[[Saved], None]] = []
+        self._listeners: list[Callable[[str, Mapping[str, Any]], None]] = []
 
     @property
     def step(self) -> int:
@@ -67,33 +100,81 @@ class State:
     def history(self) -> History:
         return self._run.history
 
+    @property
+    def seconds(self) -> Mapping[str, float]:
+        """The calling thread's time so far, by what it waited for."""
+        return self._run.executor.stopwatch.seconds
+
+    @property
+    def replica_seconds(self) -> list[float]:
+        """How long each replica's thread has worked so far."""
+        seconds = self._run.executor.replicas.workers.seconds
+        return [seconds.get(index, 0.0) for index in range(len(self.devices))]
+
     def log(self, tag: str, value: float | Tensor) -> None:
         """Record a number at the present step, in the history and on TensorBoard."""
-        number = float(value.detach() if isinstance(value, Tensor) else value)
-        self.history.record(tag, self.step, number)
-        for listener in self._listeners:
-            listener(tag, number)
+        self._log_numbers({tag: float(value.detach() if isinstance(value, Tensor) else value)})
 
-    def log_all(self, prefix: str, values: dict[str, Any]) -> None:
+    def log_all(self, prefix: str, values: Mapping[str, Any]) -> None:
         """Log those values that are numbers, as `prefix/name`."""
-        for name, value in values.items():
-            if isinstance(value, Real):
-                self.log(f"{prefix}/{name}", float(value))
+        numbers = {name: value for name, value in values.items() if isinstance(value, Real)}
+        self._log_numbers({f"{prefix}/{name}": float(value) for name, value in numbers.items()})
 
-    def listen(self, listener: Callable[[str, float], None]) -> None:
-        """Have `listener(tag, value)` called for everything that is logged from now on."""
+    def log_image(self, tag: str, image: Any) -> None:
+        """Of shape (H, W), (3, H, W) or (H, W, 3): integers up to 255, or floats up to 1."""
+        self._tell("image", {tag: image})
+
+    def log_points(self, tag: str, points: Any, colors: Any = None) -> None:
+        """Rows of (x, y, z), with rows of RGB as in an image. Over 50,000 are thinned out."""
+        self._tell("points", {tag: (points, colors)})
+
+    def log_histogram(self, tag: str, values: Any) -> None:
+        self._tell("histogram", {tag: values})
+
+    def log_text(self, tag: str, text: str) -> None:
+        self._tell("text", {tag: text})
+
+    def listen(self, listener: Callable[[str, Mapping[str, Any]], None]) -> None:
+        """Have `listener(kind, values by tag)` called for everything that is logged from now on.
+
+        The kinds are "scalars", "image", "points", "histogram" and "text".
+        """
         self._listeners.append(listener)
 
     def evaluate(self, loader: Iterable[Any], step: Step | None = None) -> dict[str, Any]:
         """Evaluate now, log the scores under `val/`, and call every hook's `on_evaluation`."""
-        self.scores = self._run.evaluate(loader, step)
+        with ExitStack() as stack:
+            for context in self.while_evaluating:
+                stack.enter_context(context())
+            self.scores = self._run.evaluate(loader, step)
         self.log_all("val", self.scores)
         self._run.hooks.call("on_evaluation", self)
         return self.scores
 
+    def snapshot(self) -> dict[str, Any]:
+        """A checkpoint's contents, copied to host memory."""
+        return self._run.snapshot()
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        self._run.save(Path(path))
+        checkpoint.write(Path(path), self.snapshot())
+
+    def busy_replicas(self, seconds: float) -> tuple[float | None, dict[int, str]]:
+        """If a pass has lasted this long: when it began, and the stacks of those still at it."""
+        crew = self._run.executor.replicas.workers.crew
+        if crew is None or time.perf_counter() - crew.started < seconds:
+            return None, {}
+        return crew.started, crew.stacks()
 
     def stop(self) -> None:
         """End `fit` normally, once the present step is complete."""
         self.stopping = True
+
+    def _log_numbers(self, numbers: dict[str, float]) -> None:
+        for tag, number in numbers.items():
+            self.history.record(tag, self.step, number)
+        if numbers:
+            self._tell("scalars", numbers)
+
+    def _tell(self, kind: str, values: Mapping[str, Any]) -> None:
+        for listener in self._listeners:
+            listener(kind, values)

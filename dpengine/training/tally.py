@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dpengine.errors import UsageError
 from dpengine.parallel.transfer import read
+from dpengine.training.metric import Metrics
 from dpengine.training.quantity import checked_count, require_same_terms
 from dpengine.training.report import Report
 
@@ -49,9 +50,13 @@ class Tally:
         self._finishes: dict[str, Callable[[Any], Any] | None] = {}
         self._unread_totals: list[_Total] = []
         self._unread: list[Any] = []
+        self.metrics = Metrics()
 
     def add(self, report: Report) -> None:
         for name, quantity in report.items():
+            if quantity.terms[0].kind == "Metric":
+                self.metrics.add(name, quantity.terms[0].value)
+                continue
             if name not in self._totals:
                 self._totals[name] = [_Total(name, term.kind) for term in quantity.terms]
                 self._finishes[name] = quantity.finish
@@ -81,6 +86,11 @@ class Tally:
                 finish = self._finishes[name]
                 results.update(_flatten(name, finish(sum(parts)) if finish else sum(parts)))
         return results
+
+    def scores(self) -> dict[str, Any]:
+        """What the metrics make of their updates."""
+        named = self.metrics.results().items()
+        return dict(pair for name, score in named for pair in _flatten(name, score))
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -9,6 +9,13 @@ _SECONDS = {"s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "
 _INTERVAL = re.compile(rf"(\d+(?:\.\d+)?)\s*(step|epoch|{'|'.join(_SECONDS)})s?")
 
 
+def seconds_in(duration: str) -> float:
+    match = _INTERVAL.fullmatch(str(duration).strip().lower())
+    if not match or match[2] not in _SECONDS or not float(match[1]):
+        raise UsageError(f'{duration!r} is not a duration. Write it like "30 s" or "5 min".')
+    return float(match[1]) * _SECONDS[match[2]]
+
+
 class Trigger:
     def __init__(self, every: str) -> None:
         match = _INTERVAL.fullmatch(str(every).strip().lower())

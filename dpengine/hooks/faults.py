@@ -1,0 +1,87 @@
+"""What to do about steps that are not finite, and about replicas that are stuck."""
+
+import contextvars
+import threading
+from functools import partial
+from typing import Literal
+
+import torch
+
+from dpengine.errors import UsageError, require_positive
+from dpengine.training.console import caution
+from dpengine.training.state import State
+from dpengine.training.trigger import seconds_in
+
+_MOST_SAVED = 5
+
+
+class Faults:
+    """A loss or gradient that is not finite never reaches the weights. This says what happens next.
+
+    With "skip" the run warns and goes on, until there are `most_in_a_row`; with "raise" the first
+    is a `FloatingPointError`. The first few steps' batches are saved in the run folder's faults/.
+    A replica whose forward or backward takes `stuck_after` gets a warning with its stack.
+    """
+
+    def __init__(
+        self,
+        not_finite: Literal["skip", "raise"] = "skip",
+        *,
+        most_in_a_row: int = 20,
+        stuck_after: str = "5 min",
+    ) -> None:
+        if not_finite not in ("skip", "raise"):
+            raise UsageError(f'not_finite must be "skip" or "raise", not {not_finite!r}.')
+        require_positive("most_in_a_row", most_in_a_row)
+        self._limit = 1 if not_finite == "raise" else most_in_a_row
+        self._stuck_after = seconds_in(stuck_after)
+
+    def on_fit_start(self, state: State) -> None:
+        self._in_a_row = self._saved = 0
+        ended = threading.Event()
+        watch = partial(contextvars.copy_context().run, self._watch, state, ended)
+        thread = threading.Thread(target=watch, name="dpengine-watchdog", daemon=True)
+        thread.start()
+        state.cleanup.callback(thread.join)
+        state.cleanup.callback(ended.set)
+
+    def on_step_end(self, state: State) -> None:
+        if not state.not_finite:
+            self._in_a_row *= state.skipped
+            return
+        self._in_a_row += 1
+        where = ", ".join(f"replica {i} on {state.devices[i]}" for i in state.not_finite)
+        fault = f"Step {state.step} is not finite, starting from {where}."
+        if self._in_a_row >= self._limit:
+            streak = f" That makes {self._in_a_row} in a row." * (self._limit > 1)
+            raise FloatingPointError(
+                f"{fault}{streak} The weights are unharmed. Check the inputs, or lower the "
+                f"learning rate.{self._save(state)}"
+            )
+        caution(f"{fault} It is skipped.{self._save(state)}")
+
+    def _save(self, state: State) -> str:
+        """Returns a sentence on where to."""
+        if not state.run_dir or self._saved >= _MOST_SAVED:
+            return ""
+        self._saved += 1
+        path = state.run_dir / "faults" / f"step-{state.step:08}.pt"
+        try:
+            path.parent.mkdir(exist_ok=True)
+            torch.save({"batches": state.batches, "model": state.model.state_dict()}, path)
+        except Exception as error:  # a batch can hold anything
+            path.unlink(missing_ok=True)
+            return f" Its batches could not be saved ({error!r})."
+        return f" Its batches and the weights are in {path}."
+
+    def _watch(self, state: State, ended: threading.Event) -> None:
+        reported: object = None
+        while not ended.wait(self._stuck_after / 4):
+            since, stacks = state.busy_replicas(self._stuck_after)
+            if stacks and since != reported:
+                reported = since
+                for index, stack in stacks.items():
+                    caution(
+                        f"Replica {index} on {state.devices[index]} has been busy for over "
+                        f"{self._stuck_after:g} s after step {state.step}, and is here:\n{stack}"
+                    )

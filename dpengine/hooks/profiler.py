@@ -1,0 +1,47 @@
+"""A trace of a few steps."""
+
+from functools import partial
+
+import torch
+from torch.profiler import profile
+
+from dpengine.errors import UsageError, require_positive
+from dpengine.training.console import say
+from dpengine.training.state import State
+
+
+class Profiler:
+    """Traces `steps` steps of every replica's thread, after the first `skip` of a `fit`.
+
+    The trace is written to the run folder, for Perfetto or chrome://tracing.
+    """
+
+    def __init__(self, steps: int = 3, skip: int = 5) -> None:
+        require_positive("steps", steps)
+        self._steps, self._skip = steps, max(0, skip)
+        self._profile: profile | None = None
+
+    def on_fit_start(self, state: State) -> None:
+        if not state.run_dir:
+            raise UsageError("Profiler writes to the run folder. Don't pass run_dir=False.")
+        self._first = state.step + self._skip
+        state.cleanup.callback(partial(self._stop, state))
+
+    def on_step_start(self, state: State) -> None:
+        if state.step == self._first:
+            everywhere = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+            self._profile = profile(experimental_config=everywhere, acc_events=True)
+            self._profile.start()
+
+    def on_step_end(self, state: State) -> None:
+        if state.step == self._first + self._steps:
+            self._stop(state)
+
+    def _stop(self, state: State) -> None:
+        running, self._profile = self._profile, None
+        if running and state.run_dir:
+            running.stop()
+            running.export_chrome_trace(
+                str(path := state.run_dir / f"trace-{self._first + 1}.json")
+            )
+            say(f"Profiler trace: {path}")

@@ -1,0 +1,82 @@
+"""Histograms, pictures, clouds and text as TensorBoard's messages."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensorboardX import summary
+from tensorboardX.proto.summary_pb2 import Summary
+from torch import Tensor
+
+from dpengine.errors import UsageError
+from dpengine.hooks import png
+
+_LARGEST = 1e30  # TensorBoard keeps float32
+_MOST_POINTS = 50_000
+
+
+def histogram(tag: str, values: Any) -> Iterator[Any]:
+    """Of the finite values; of those that a sparse tensor stores. Nothing if there are none."""
+    values = torch.as_tensor(values).detach()
+    values = (values.coalesce().values() if values.is_sparse else values).cpu()
+    values = (values.abs() if values.is_complex() else values).double().flatten()
+    array = values[values.isfinite()].clamp(-_LARGEST, _LARGEST).numpy()
+    if array.size:
+        margin = max(np.abs(array).max() * 1e-6, 1e-30)  # values may all be equal
+        edges = np.linspace(array.min() - margin, array.max() + margin, 65)
+        yield Summary(value=[Summary.Value(tag=tag, histo=summary.make_histogram(array, edges))])
+
+
+def image(tag: str, picture: Any) -> Iterator[Any]:
+    pixels = torch.as_tensor(picture).detach().cpu()
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    elif pixels.ndim == 3 and pixels.shape[2] not in (1, 3):
+        pixels = pixels.permute(1, 2, 0)
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3) or not pixels.numel():
+        raise UsageError(f"An image is (H, W), (3, H, W) or (H, W, 3), not {np.shape(picture)}.")
+    height, width, _ = pixels.shape
+    encoded = png.encode(_as_bytes(pixels).expand(-1, -1, 3).numpy())
+    message = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=encoded)
+    yield Summary(value=[Summary.Value(tag=tag, image=message)])
+
+
+def points(tag: str, cloud: tuple[Any, Any]) -> Iterator[Any]:
+    positions, colors = (None if x is None else torch.as_tensor(x).detach().cpu() for x in cloud)
+    assert positions is not None
+    if positions.shape[1:] != (3,) or (colors is not None and colors.shape != positions.shape):
+        raise UsageError(f"Points and their colours have shape (n, 3), not {np.shape(cloud[0])}.")
+    (kept,) = positions.isfinite().all(1).nonzero(as_tuple=True)
+    if len(kept):
+        kept = kept[:: -(-len(kept) // _MOST_POINTS)]
+        shades = None if colors is None else _as_bytes(colors[kept])[None].numpy()
+        look = {"material": {"cls": "PointsMaterial", "size": 0.1}}
+        yield summary.mesh(tag, positions[kept].float()[None].numpy(), shades, None, look)
+
+
+def text(tag: str, content: str) -> Iterator[Any]:
+    """As a code block, in which Markdown and HTML stay text."""
+    lines = str(content).encode(errors="backslashreplace").decode().splitlines()
+    message = summary.text(tag, "\n".join(f"    {line}" for line in lines))
+    message.value[0].tag = tag
+    yield message
+
+
+def hyperparameters(config: Mapping[str, Any], scores: list[str]) -> Iterator[Any]:
+    yield from summary.hparams(dict(_flattened(config)), scores)
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", value if isinstance(value, int | float | None) else str(value)
+
+
+def _as_bytes(values: Tensor) -> Tensor:
+    """Integers run from 0 to 255, and other numbers from 0 to 1."""
+    if values.is_floating_point() or values.dtype == torch.bool:
+        values = (values.float().nan_to_num() * 255).round()
+    return values.clamp(0, 255).to(torch.uint8)

@@ -1,0 +1,69 @@
+"""Throughput, where the time goes, and each device's load and memory."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+
+from dpengine.training.state import State
+
+
+class Vitals:
+    """Averages over the steps since the last reading."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._restart()
+
+    @property
+    def age(self) -> float:
+        return time.perf_counter() - self._since
+
+    def count_step(self) -> None:
+        self._steps += 1
+        self._batches += len(self._state.batches)
+
+    def read(self) -> dict[str, float]:
+        readings = dict(self._readings()) if self._steps else {}
+        self._restart()
+        return readings
+
+    def _readings(self) -> Iterator[tuple[str, float]]:
+        state, seconds = self._state, self.age
+        yield "throughput/steps_per_second", self._steps / seconds
+        yield "throughput/batches_per_second", self._batches / seconds
+        for activity, total in state.seconds.items():
+            spent = total - self._seconds.get(activity, 0)
+            yield f"time_per_step_ms/{activity}", 1000 * spent / self._steps
+        for index, device in enumerate(state.devices):
+            busy = state.replica_seconds[index] - self._replica_seconds[index]
+            yield f"device_load_percent/replica_{index}", _load(device, 100 * busy / seconds)
+        for device in dict.fromkeys(state.devices):
+            if (used := _peak_memory(device)) is not None:
+                yield f"device_peak_memory_mb/{str(device).replace(':', '_')}", used / 1e6
+
+    def _restart(self) -> None:
+        self._since, self._steps, self._batches = time.perf_counter(), 0, 0
+        self._seconds = dict(self._state.seconds)
+        self._replica_seconds = self._state.replica_seconds
+
+
+def _load(device: torch.device, thread_load: float) -> float:
+    if device.type == "cuda":
+        with suppress(Exception):  # needs NVIDIA's nvidia-ml-py
+            return torch.cuda.utilization(device)
+    return thread_load
+
+
+def _peak_memory(device: torch.device) -> int | None:
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        return getattr(module, "max_memory_allocated", lambda _: None)(device)
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

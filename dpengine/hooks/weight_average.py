@@ -1,0 +1,74 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from dpengine.errors import UsageError
+from dpengine.training.state import State
+
+
+class WeightAverage:
+    """Averages the weights and floating-point buffers after every update.
+
+    Unless `validate` is False, validation scores the average. The model itself keeps the trained
+    weights; it has the average inside `with hook.applied(model):`.
+    """
+
+    def __init__(self, decay: float = 0.999, *, validate: bool = True) -> None:
+        if not 0 <= decay < 1:
+            raise UsageError(f"decay must be at least 0 and below 1, such as 0.999, not {decay}.")
+        self._update, self._validate = get_ema_multi_avg_fn(decay), validate
+        self._averages: dict[str, Tensor] = {}
+
+    def on_fit_start(self, state: State) -> None:
+        if state.step == 0:  # the hook may have served another run
+            self._averages = {}
+        if self._validate:
+            state.while_evaluating.append(partial(self.applied, state.model))
+
+    def on_step_end(self, state: State) -> None:
+        if state.skipped:
+            return
+        averages, values, earlier = [], [], self._averages
+        self._averages = {}
+        for name, value in _floating(state.model).items():
+            # In half precision, small updates would be rounded away.
+            value = value.to(torch.promote_types(value.dtype, torch.float32))
+            if name in earlier and earlier[name].shape == value.shape:
+                self._averages[name] = earlier[name].to(value)
+                averages.append(self._averages[name])
+                values.append(value)
+            else:
+                self._averages[name] = value.clone()
+        if averages:
+            self._update(averages, values, None)
+
+    @contextmanager
+    def applied(self, model: nn.Module) -> Iterator[None]:
+        """The model has the averaged weights inside, for evaluating, predicting or exporting."""
+        tensors = {name: x for name, x in _floating(model).items() if name in self._averages}
+        trained = {name: tensor.clone() for name, tensor in tensors.items()}
+        try:
+            for name, tensor in tensors.items():
+                tensor.copy_(self._averages[name])
+            yield
+        finally:
+            for name, tensor in tensors.items():
+                tensor.copy_(trained[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._averages
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._averages = dict(state)
+
+
+def _floating(model: nn.Module) -> dict[str, Tensor]:
+    tensors = {name: x for name, x in model.state_dict().items() if isinstance(x, Tensor)}
+    return {name: x for name, x in tensors.items() if x.is_floating_point() or x.is_complex()}

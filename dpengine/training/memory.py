@@ -1,0 +1,24 @@
+"""Running out of memory."""
+
+import gc
+from collections.abc import Iterable
+
+import torch
+
+ADVICE = (
+    "Out of memory. Lower the loader's batch size or the size of its samples (and raise "
+    'batches_per_step to keep the update the same), or use precision="bf16".'
+)
+
+
+def is_exhausted(error: BaseException) -> bool:
+    on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_host or isinstance(error, torch.OutOfMemoryError)
+
+
+def release(devices: Iterable[torch.device], collect: bool = False) -> None:
+    """Give the allocator's cached blocks back to the devices."""
+    if collect:
+        gc.collect()
+    for kind in {device.type for device in devices}:
+        getattr(torch.get_device_module(kind), "empty_cache", lambda: None)()

@@ -1,0 +1,128 @@
+"""A run's checkpoints by name, in its folder or under a URL."""
+
+import re
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from dpengine.errors import UsageError
+from dpengine.training import checkpoint
+from dpengine.training.console import caution
+
+FOLDER = "checkpoints"
+LAST, BEST = "last.pt", "best.pt"
+
+_NUMBERED = re.compile(r"(step|keep)-(\d+)\.pt")
+
+
+def numbered(kind: str, step: int) -> str:
+    """ "step" files are pruned, and "keep" files are not."""
+    return f"{kind}-{step:08}.pt"
+
+
+def expired(names: Collection[str], step: int, keep: int) -> list[str]:
+    """All step files up to `step` but the newest. Later ones are from before a rewind, and stay."""
+    ours = [name for name in names if name.startswith("step-") and 0 <= _step_of(name) <= step]
+    return sorted(ours, key=_step_of)[:-keep]
+
+
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and "://" in place
+
+
+class Shelf:
+    """The checkpoints of the run in a folder."""
+
+    def __init__(self, run_dir: Any) -> None:
+        self.folder = Path(run_dir) / FOLDER
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def names(self) -> list[str]:
+        return [path.name for path in self.folder.glob("[!.]*.pt")]
+
+    def read(self, name: str) -> dict[str, Any]:
+        return checkpoint.read(self.folder / name, f"{self}/{name}")
+
+    def newest_first(self) -> list[str]:
+        names = self.names()
+        by_step = sorted((name for name in names if _step_of(name) >= 0), key=_step_of)
+        return [name for name in (LAST, *by_step[::-1], BEST) if name in names]
+
+
+class RemoteShelf(Shelf):
+    """The same under an fsspec URL, such as s3://bucket/run."""
+
+    def __init__(self, url: str, folder: str = f"/{FOLDER}") -> None:
+        import fsspec  # slow to import
+
+        self._url = url.rstrip("/") + folder
+        try:
+            self.files, self.path = fsspec.url_to_fs(self._url)
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"{url} can't be opened: {error}") from error
+
+    def __str__(self) -> str:
+        return self._url
+
+    def names(self) -> list[str]:
+        self.files.invalidate_cache()
+        paths = self.files.ls(self.path, detail=False) if self.files.exists(self.path) else []
+        names = [path.rpartition("/")[2] for path in paths]
+        return [name for name in names if name.endswith(".pt")]
+
+    def read(self, name: str) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.files.get_file(f"{self.path}/{name}", str(path := Path(folder, "checkpoint.pt")))
+            return checkpoint.read(path, f"{self}/{name}")
+
+
+def read_newest(shelves: Collection[Shelf]) -> dict[str, Any] | None:
+    """From the first shelf that has a whole one. None only if there is no checkpoint at all."""
+    damaged = []
+    for shelf in shelves:
+        for name in shelf.newest_first():
+            try:
+                contents = shelf.read(name)
+            except checkpoint.DamagedError:
+                damaged.append(f"{shelf}/{name}")
+                continue
+            if damaged:
+                caution(
+                    f"Damaged: {', '.join(damaged)}. Falling back to {shelf}/{name}, of step "
+                    f"{contents['step']}."
+                )
+            return contents
+    if damaged:
+        raise UsageError(
+            f"Every checkpoint is damaged: {', '.join(damaged)}. Restore one, or start afresh in "
+            "another run folder."
+        )
+    return None
+
+
+def read_from(source: Any) -> dict[str, Any]:
+    """A checkpoint file, or the newest of a run; either by path or by URL."""
+    contents = None
+    if is_url(source):
+        folder, _, name = source.rpartition("/")
+        if not name.endswith(".pt"):
+            contents = read_newest([RemoteShelf(source)])
+        elif name in (shelf := RemoteShelf(folder, "")).names():
+            contents = shelf.read(name)
+    elif (path := Path(source).expanduser()).is_file():
+        contents = checkpoint.read(path, str(path))
+    else:
+        contents = read_newest([Shelf(path.parent if path.name == FOLDER else path)])
+    if contents is None:
+        raise UsageError(
+            f'There is no checkpoint at {source}. Give a file, a run folder, "last" or "best".'
+        )
+    return contents
+
+
+def _step_of(name: str) -> int:
+    match = _NUMBERED.fullmatch(name)
+    return int(match[2]) if match else -1
