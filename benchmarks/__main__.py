@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from benchmarks import cpu, exactness
+from benchmarks import cpu, exactness, saving
 from benchmarks.timing import print_table
 from benchmarks.workloads import scans
 
@@ -18,3 +18,4 @@ with scans(args.data) as (data, kind):
     print(f"torch {torch.__version__}, {os.cpu_count()} cores, {kind}: median (range)")
     print_table([*cpu.scaling(data, args.repeats), *cpu.back_ends(data, args.repeats)])
     print_table([*exactness.watching_generators(args.repeats), *exactness.soak()])
+    print_table(list(saving.stall(args.repeats)))

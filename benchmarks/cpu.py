@@ -9,9 +9,9 @@ QUICK = PRESETS["quick"]
 
 
 def scaling(data, repeats):
-    """The quick preset's model, with reading, augmenting and voxelising included."""
-    for name, max_voxels in [("the quick preset", QUICK.max_voxels), ("whole scans", None)]:
-        batches = loader(data, QUICK.voxel_size, 20, max_voxels)
+    """The quick preset's model on whole scans, with a core for each replica."""
+    fresh = loader(data, QUICK.voxel_size, 20)
+    for name, batches in [("scans in memory", list(fresh)), ("with loading", fresh)]:
         contenders = [engine_epoch(QUICK.model(), ["cpu"] * n, batches, threads=n) for n in (1, 2)]
         one, two = in_turn(contenders, repeats)
         for replicas, times in [("one replica", one), ("two replicas", two)]:

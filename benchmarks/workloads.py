@@ -22,8 +22,8 @@ def scans(data):
             yield folder, "synthetic scans"
 
 
-def loader(data, voxel_size, count, max_voxels=None):
-    dataset = kitti.SemanticKitti(data, "train", voxel_size, max_voxels=max_voxels)
+def loader(data, voxel_size, count):
+    dataset = kitti.SemanticKitti(data, "train", voxel_size)
     shuffled = DataLoader(dataset, shuffle=True, collate_fn=kitti.collate)
     return dp.Capped(shuffled, count)
 

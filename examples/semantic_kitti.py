@@ -23,9 +23,9 @@ def main(args):
     data = args.data or "runs/synthetic-scans"
     if not args.data:
         kitti.write_synthetic(data)
-    train_set = kitti.SemanticKitti(data, "train", voxel_size=0.2, max_yaw=10, max_voxels=16_000)
+    train_set = kitti.SemanticKitti(data, "train", voxel_size=0.2, max_yaw=10, sector=8)
     val_set = kitti.SemanticKitti(data, "val", voxel_size=0.2)
-    train_loader = DataLoader(train_set, batch_size=1, shuffle=True, collate_fn=kitti.collate)
+    train_loader = DataLoader(train_set, batch_size=10, shuffle=True, collate_fn=kitti.collate)
     val_loader = DataLoader(val_set, batch_size=1, collate_fn=kitti.collate)
     print(train_set.split)
 

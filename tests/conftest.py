@@ -1,5 +1,6 @@
 """Tests that take the `devices` fixture run on CPU replicas, on GPUs and on simulated devices."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # a slow disk would set the pace
     torch.manual_seed(0)
 
 

@@ -1,5 +1,6 @@
 """Checkpoint files: what is kept, damage, full disks, mirrors and weights alone."""
 
+import os
 import resource
 import shutil
 import signal
@@ -17,7 +18,7 @@ from torch import nn
 
 import dpengine as dp
 from dpengine.hooks import Checkpoint, Mirror
-from dpengine.training import checkpoint
+from dpengine.training import checkpoint, shelf
 from tests import resumable
 from tests.oracle import labelled, mlp, twins
 from tests.test_hooks import hook, run
@@ -52,6 +53,19 @@ def test_training_goes_on_while_the_state_of_its_step_is_written(monkeypatch):
     assert torch.equal(
         torch.load("run/checkpoints/step-00000002.pt")["model"]["0.weight"], weights[2]
     )
+
+
+def test_a_file_is_synced_before_it_is_moved_and_old_ones_go_last(monkeypatch):
+    def noting(name, function):
+        return lambda *args, **kwargs: events.append(name) or function(*args, **kwargs)
+
+    engine, events = run("run", Checkpoint(keep=1), default_hooks=False), []
+    engine.fit(labelled())
+    monkeypatch.setattr(os, "fsync", noting("sync", os.fsync))
+    monkeypatch.setattr(os, "replace", noting("move", os.replace))
+    monkeypatch.setattr(shelf, "expired", noting("prune", shelf.expired))
+    engine.fit(labelled())
+    assert events == ["sync", "move", "sync"] * 2 + ["prune"]
 
 
 @contextmanager

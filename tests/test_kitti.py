@@ -82,7 +82,8 @@ def test_every_point_finds_its_voxel_in_a_batch(data):
     assert found[:, 0].bincount().tolist() == [len(scans[0]), len(scans[1]) - 3]
     first = [voxel.tolist().index(n) for n in range(len(batch["labels"]))]
     assert torch.equal(batch["labels"], batch["point_labels"][first])
-    torch.testing.assert_close(unscaled(batch["features"]), points[first])
+    means = torch.stack([points[voxel == n].mean(0) for n in range(len(first))])
+    torch.testing.assert_close(unscaled(batch["features"]), means)
     classes = kitti.prediction_step(lambda features, _: torch.ones(len(features), 19), batch)
     assert torch.equal(classes == kitti.IGNORED, voxel < 0)
 
@@ -107,15 +108,33 @@ def test_a_small_yaw_keeps_the_road_along_x():
     assert 70 < (x < 0).sum() < 130
 
 
-def test_a_sector_is_one_slice_of_the_scan(synthetic_scans):
-    whole, part = (validation(synthetic_scans, max_voxels=n)[0] for n in (None, 300))
-    kept = part["point_voxel"] >= 0
-    assert len(part["labels"]) == 300
-    for name in ("coordinates", "labels"):
-        expected = whole[name][whole["point_voxel"][kept]]
-        assert torch.equal(part[name][part["point_voxel"][kept]], expected)
-    bearings = torch.atan2(part["features"][:, 1], part["features"][:, 0]).sort().values
-    assert bearings.diff(append=bearings[:1] + 2 * torch.pi).max() > torch.pi
+@pytest.mark.parametrize("seed", range(12))
+def test_a_sector_is_one_slice_of_the_scan(synthetic_scans, seed):
+    torch.manual_seed(seed)
+    whole, part = (
+        kitti.SemanticKitti(synthetic_scans, "val", 1e-4, sector=n)[0] for n in (None, 100)
+    )
+    points, kept = (unscaled(each["features"])[each["point_voxel"]] for each in (whole, part))
+    rows = torch.cdist(kept.double(), points.double()).argmin(1)
+    assert torch.equal(part["point_labels"], whole["point_labels"][rows])
+    bearings = torch.atan2(points[:, 1], points[:, 0]).rad2deg()
+    ordered = bearings[rows].sort().values
+    gaps = ordered.diff(append=ordered[:1] + 360)
+    start = ordered[(gaps.argmax() + 1) % len(ordered)]
+    assert 260 <= gaps.max() < 266
+    (inside,) = (((bearings - start) % 360 - 50).abs() < 49.9).nonzero(as_tuple=True)
+    assert set(inside.tolist()) <= set(rows.tolist())
+
+
+def test_the_loss_over_points_with_class_weights(synthetic_scans):
+    dataset = kitti.SemanticKitti(synthetic_scans, "val", 0.5)
+    batch, weight = kitti.collate([dataset[0], dataset[1]]), dataset.class_weights(1)
+    labels, road = batch["point_labels"], kitti.CLASSES.index("road")
+    assert weight[road] == pytest.approx(1 / ((labels == road).sum() / (labels >= 0).sum() + 0.002))
+    logits = torch.randn(len(batch["labels"]), 19)
+    loss = kitti.training_step(lambda *_: logits, batch, per_point=True, weight=weight)
+    expected = torch.nn.functional.cross_entropy(logits[batch["point_voxel"]], labels, weight)
+    torch.testing.assert_close(loss.value, expected)
 
 
 def test_folders_as_users_keep_them(data):

@@ -51,9 +51,7 @@ def test_fp16_follows_torchs_grad_scaler(monkeypatch):
         scaler.update()
         optimizer.param_groups[0]["lr"] *= 0.9 if scaler.get_scale() >= expected[-1] else 1
     assert scales == expected
-    assert {0.5, 1, 2} == {
-        after / before for before, after in pairwise(scales)
-    }
+    assert {0.5, 1, 2} == {after / before for before, after in pairwise(scales)}
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 

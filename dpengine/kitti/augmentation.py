@@ -2,10 +2,9 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
-
-from dpengine.sparse.voxels import Voxels
 
 
 def augment(points: Tensor, max_yaw: float = 180) -> Tensor:
@@ -21,15 +20,12 @@ def augment(points: Tensor, max_yaw: float = 180) -> Tensor:
     return torch.cat([moved, points[:, 3:]], dim=1)
 
 
-def sector(voxels: Voxels, limit: int) -> Voxels:
-    """At most `limit` voxels, as one slice around the sensor. The other points get voxel -1."""
-    if len(voxels.coordinates) <= limit:
-        return voxels
-    x, y, _ = voxels.coordinates.float().unbind(1)
-    start = 2 * math.pi * torch.rand(())
-    bearing = (torch.atan2(y, x) - start) % (2 * math.pi)
-    kept = bearing.topk(limit, largest=False, sorted=False).indices.sort().values
-    renumbered = torch.full((len(bearing),), -1).index_copy_(0, kept, torch.arange(limit))
-    return Voxels(
-        voxels.coordinates[kept], voxels.first_point[kept], renumbered[voxels.point_voxel]
-    )
+def sector(points: Tensor, degrees: float) -> Tensor:
+    """The rows that lie in a slice around the sensor, which starts at a random point of them."""
+    x, y = points[:, 0].numpy(), points[:, 1].numpy()
+    with np.errstate(invalid="ignore", over="ignore"):
+        bearings = np.arctan2(np.ascontiguousarray(y), np.ascontiguousarray(x))
+        past = bearings - bearings[int(torch.randint(len(points), ()))]
+        width = math.radians(degrees)
+        inside = ((past >= 0) & (past < width)) | (past < width - 2 * math.pi)
+    return torch.from_numpy(np.flatnonzero(inside))

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from dpengine.errors import UsageError, require_positive
+from dpengine.errors import UsageError
 from dpengine.kitti import augmentation
 from dpengine.kitti.files import check_sizes, read_labels, read_points
 from dpengine.kitti.folders import find_split
+from dpengine.kitti.labels import CLASSES
 from dpengine.sparse.voxels import batch_coordinates, voxelize
 
 MAX_RANGE = 1000.0
@@ -21,17 +22,20 @@ MAX_RANGE = 1000.0
 _FEATURE_CENTRE = torch.tensor([0, 0, -1, 0.3])
 _FEATURE_SPREAD = torch.tensor([20, 8, 1, 0.15])
 
+_SCANS_TO_COUNT = 200
+_LEAST_SHARE = 0.002  # keeps the rarest classes from taking over the loss
+
 
 class SemanticKitti(Dataset[dict[str, Tensor]]):
     """One split ("train", "val" or "test") of a SemanticKITTI folder.
 
-    A sample holds, per voxel, "coordinates" and the "features" (x, y, z and remission, scaled to
-    about unit size) and "labels" of its first point; and per point, "point_voxel" and
+    A sample holds, per voxel, "coordinates", "features" (its points' mean x, y, z and remission,
+    scaled to about unit size) and "labels" (its first point's); and per point, "point_voxel" and
     "point_labels". A point that is not finite or lies beyond `MAX_RANGE` has voxel -1.
 
     By default only "train" is augmented, and only "test" goes without labels. A small `max_yaw`,
-    in degrees, keeps the road along x, which a short run learns faster. For training, `max_voxels`
-    cuts a random sector from larger scans, which bounds memory and evens out the devices' load.
+    in degrees, keeps the road along x, which a short run learns faster. For training, a `sector`
+    in degrees gives a random slice of each scan, so that a small batch can hold many scenes.
     """
 
     def __init__(
@@ -43,13 +47,14 @@ class SemanticKitti(Dataset[dict[str, Tensor]]):
         augment: bool | None = None,
         labels: bool | None = None,
         max_yaw: float = 180,
-        max_voxels: int | None = None,
+        sector: float | None = None,
     ) -> None:
         self.split = find_split(data, split, split != "test" if labels is None else labels)
-        require_positive("max_voxels", max_voxels)
+        if sector is not None and not 0 < sector <= 360:
+            raise UsageError(f"sector must be above 0 and at most 360 degrees, not {sector}.")
         self.voxel_size = voxel_size
         self.max_yaw = max_yaw
-        self.max_voxels = max_voxels
+        self.sector = sector
         self.augment = split == "train" if augment is None else augment
         for scan in self.split.scans:  # now, and not hours into training
             check_sizes(scan)
@@ -59,9 +64,13 @@ class SemanticKitti(Dataset[dict[str, Tensor]]):
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         scan = self.split.scans[index]
-        points = torch.from_numpy(read_points(scan.points))
-        (usable,) = (points.abs().amax(dim=1) <= MAX_RANGE).nonzero(as_tuple=True)
-        if not len(usable):
+        points, rows = torch.from_numpy(read_points(scan.points)), None
+        if self.sector:
+            rows = augmentation.sector(points, self.sector)
+            # A slice that starts at a broken point may hold nothing else.
+            rows = rows if len(_usable(points[rows])) else None
+            points = points if rows is None else points[rows]
+        if not len(usable := _usable(points)):
             raise UsageError(
                 f"{scan.points} has no finite point within {MAX_RANGE:g} m. Remove it."
             )
@@ -70,17 +79,35 @@ class SemanticKitti(Dataset[dict[str, Tensor]]):
         if self.augment:
             points = augmentation.augment(points, self.max_yaw)
         voxels = voxelize(points[:, :3], self.voxel_size)
-        if self.max_voxels:
-            voxels = augmentation.sector(voxels, self.max_voxels)
+        sums = points.new_zeros(len(voxels.coordinates), 4).index_add_(
+            0, voxels.point_voxel, points
+        )
+        means = sums / voxels.point_voxel.bincount()[:, None]
         sample = {
             "coordinates": voxels.coordinates,
-            "features": (points[voxels.first_point] - _FEATURE_CENTRE) / _FEATURE_SPREAD,
+            "features": (means - _FEATURE_CENTRE) / _FEATURE_SPREAD,
             "point_voxel": point_voxel.index_copy_(0, usable, voxels.point_voxel),
         }
         if scan.labels:
-            sample["point_labels"] = torch.from_numpy(read_labels(scan.labels))
+            labels = read_labels(scan.labels, slice(None) if rows is None else rows.numpy())
+            sample["point_labels"] = torch.from_numpy(labels)
             sample["labels"] = sample["point_labels"][usable[voxels.first_point]]
         return sample
+
+    def class_weights(self, balance: float = 0.5) -> Tensor:
+        """Each class's share of the points, to the power of minus `balance`, for a loss."""
+        paths = [scan.labels for scan in self.split.scans if scan.labels]
+        if not paths:
+            raise UsageError("Class weights need labels, and this split was opened without.")
+        counts = torch.zeros(len(CLASSES))
+        for path in paths[:: -(-len(paths) // _SCANS_TO_COUNT)]:
+            labels = torch.from_numpy(read_labels(path))
+            counts += labels[labels >= 0].bincount(minlength=len(CLASSES))
+        return (counts / counts.sum().clamp(min=1) + _LEAST_SHARE).pow(-balance)
+
+
+def _usable(points: Tensor) -> Tensor:
+    return (points.abs().amax(dim=1) <= MAX_RANGE).nonzero()[:, 0]
 
 
 def collate(samples: Sequence[dict[str, Tensor]]) -> dict[str, Any]:

@@ -43,7 +43,9 @@ def check_sizes(scan: Scan) -> None:
 def read_points(path: Path) -> NDArray[np.float32]:
     """Rows of x, y, z and remission, from a file whose size has been checked."""
     points = np.fromfile(path, dtype="<f4").reshape(-1, 4)
-    remission = points[:, 3]
+    remission = points[
+        :: 1 + len(points) // 10_000 * 5, 3
+    ]  # a sample; its step is no multiple of 5
     # Misaligned rows put coordinates in this column, and many of those are negative.
     if np.mean(remission < 0) > 0.05:
         raise UsageError(f"{path} has negative remission values. {_FIVE_FLOATS}")
@@ -56,9 +58,9 @@ def read_points(path: Path) -> NDArray[np.float32]:
     return points
 
 
-def read_labels(path: Path) -> NDArray[np.int64]:
+def read_labels(path: Path, rows: slice | NDArray[np.int64] = slice(None)) -> NDArray[np.int64]:
     """Each point's class, from a file whose size has been checked."""
-    raw = np.fromfile(path, dtype="<u4")
+    raw = np.fromfile(path, dtype="<u4")[rows]
     classes = to_classes(raw)
     if (classes == UNKNOWN).any():
         unknown = np.unique(raw[classes == UNKNOWN] & 0xFFFF).tolist()

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,11 @@ def train(
     places = resolve_devices(devices)
     if not resume and holds_a_run(run_dir):
         raise UsageError(f"{run_dir} already holds a run. Choose another, or add --resume.")
-    train_set = _open(data, "train", recipe, max_yaw=recipe.max_yaw, max_voxels=recipe.max_voxels)
+    train_set = _open(data, "train", recipe, max_yaw=recipe.max_yaw, sector=recipe.sector)
     val_set = _spread(_open(data, "val", recipe), recipe.validation_scans)
     val_loader = _loader(val_set, places)
+
+    weight = train_set.class_weights(recipe.class_balance) if recipe.class_balance else None
 
     torch.manual_seed(recipe.seed)
     model = recipe.model()
@@ -42,7 +45,7 @@ def train(
     engine = Engine(
         model,
         places,
-        step=training_step,
+        step=partial(training_step, per_point=recipe.per_point, weight=weight),
         optimizer=torch.optim.AdamW(
             model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay
         ),

@@ -17,7 +17,10 @@ class Recipe:
     plan: Plan
     voxel_size: float
     max_yaw: float
-    max_voxels: int | None
+    sector: float | None
+    per_point: bool
+    class_balance: float
+    """The classes' weights are their shares of the points, to the power of minus this."""
     scans_per_batch: int
     batches_per_step: int
     learning_rate: float
@@ -65,8 +68,10 @@ PRESETS = {
         Plan((1,) * 8, (16, 32, 48, 64, 48, 32, 32, 24), stem_width=16, stem_size=3),
         voxel_size=0.2,
         max_yaw=10,
-        max_voxels=16_000,
-        scans_per_batch=1,
+        sector=8,
+        per_point=True,
+        class_balance=0.4,
+        scans_per_batch=10,
         batches_per_step=2,
         learning_rate=0.008,
         weight_decay=0.01,
@@ -80,7 +85,9 @@ PRESETS = {
         PLANS["34C"],
         voxel_size=0.05,
         max_yaw=180,
-        max_voxels=None,
+        sector=None,
+        per_point=False,
+        class_balance=0,
         scans_per_batch=2,
         batches_per_step=8,
         learning_rate=0.008,
