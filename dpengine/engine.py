@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -78,10 +79,6 @@ class Engine:
     ) -> None:
         _check_arguments(model, step, loss)
         require_positive("batches_per_step", batches_per_step)
-        if shelf.is_url(run_dir):
-            raise UsageError(
-                "run_dir must be a local folder. Add dp.hooks.Mirror(url) to the hooks."
-            )
         precision = precision if isinstance(precision, Precision) else Precision(precision)
         self.model = model
         self.devices = resolve_devices(devices)
@@ -94,7 +91,7 @@ class Engine:
             batches_per_step,
             torch.initial_seed() if seed is None else int(seed),
         )
-        self._run.directory = Path(run_dir).expanduser().absolute() if run_dir else None
+        self._run.directory = shelf.local_path(run_dir).absolute() if run_dir else None
         self._wants_default_dir = run_dir is None
         self._owns_dir = False
         learner.to(self.devices[0])
@@ -133,7 +130,8 @@ class Engine:
             fit = Fit(self._run, loader, epochs, steps)
             if fit.is_complete:
                 say(f"Nothing to train: the run has made {plural(self._run.step, 'step')}")
-            else:
+            # A run that was stopped at its very end may yet owe its validation, or an upload.
+            if not fit.is_complete or (resume is True and fit.is_at_its_end):
                 self._claim_run_dir()
                 fit.execute(val_loader)
         return self._run.history
@@ -161,11 +159,11 @@ class Engine:
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint of the run as it stands."""
-        checkpoint.write(Path(path).expanduser(), self._run.snapshot())
+        checkpoint.write(shelf.local_path(path), self._run.snapshot())
 
     def export(self, path: PathLike) -> None:
         """Write the model's state dict alone, for `load_state_dict` or `dp.load_weights`."""
-        checkpoint.write(Path(path).expanduser(), checkpoint.on_host(self.model.state_dict()))
+        checkpoint.write(shelf.local_path(path), checkpoint.on_host(self.model.state_dict()))
 
     def load(self, path: PathLike) -> None:
         """Return to a checkpoint, from which a later `fit` continues.
@@ -182,7 +180,11 @@ class Engine:
             raise UsageError(f"load({path!r}) needs a run folder. Pass run_dir= to the Engine.")
         shelves = self._shelves(self.run_dir)
         best = (each.read(shelf.BEST) for each in shelves if shelf.BEST in each.names())
-        contents = next(best, None) if path == "best" else shelf.read_newest(shelves)
+        contents = (
+            max(best, key=itemgetter("step"), default=None)
+            if path == "best"
+            else shelf.read_newest(shelves)
+        )
         if contents is None:
             hint = " It is saved when a validation score improves." * (path == "best")
             raise UsageError(f'There is no checkpoint "{path}" in {shelves[0]}.{hint}')

@@ -115,7 +115,7 @@ def test_a_damaged_checkpoint_falls_back_loudly(damage):
     with pytest.warns(RuntimeWarning, match=r"Damaged: .*last.pt.*step-00000008.pt, of step 8"):
         assert run("run").fit(labelled(), epochs=3, resume=True) == expected
     assert "Damaged" in Path("run/log.txt").read_text()
-    for path in Path("run/checkpoints").iterdir():
+    for path in Path("run/checkpoints").glob("*.pt"):
         truncate(path)
     with pytest.raises(dp.UsageError, match="Every checkpoint is damaged"):
         run("run").fit(labelled(), epochs=4, resume=True)
@@ -165,12 +165,12 @@ def test_a_run_resumes_from_its_mirror_on_another_machine(url):
 
     expected = run(False).fit(labelled(), labelled(), epochs=3)
     engine("first").fit(labelled(), labelled(), epochs=2)
-    with pytest.raises(dp.UsageError, match="already holds a run"):
+    with pytest.raises(dp.UsageError, match="already holds another run"):
         engine("fresh").fit(labelled())
     assert engine("second").fit(labelled(), labelled(), epochs=3, resume=True) == expected
 
     files, path = fsspec.url_to_fs(f"{url}/checkpoints")
-    names = {each.rpartition("/")[2] for each in files.ls(path, detail=False)}
+    names = {each.rpartition("/")[2] for each in files.glob(f"{path}/*.pt")}
     assert {name for name in names if not name.startswith("step")} == {
         "last.pt",
         "best.pt",
@@ -203,6 +203,77 @@ def test_a_mirror_that_fails_warns_and_catches_up(url, monkeypatch):
             labelled()
         )
     assert {"last.pt", "keep-00000001.pt"} <= set(mirror.shelf.names())
+
+
+def test_a_mirror_that_is_ahead_wins_and_another_runs_is_refused(url):
+    run("first", Mirror(url)).fit(labelled(), labelled())
+    run("second", Mirror(url)).fit(labelled(), labelled(), epochs=3, resume=True)
+    back = run("first", Mirror(url))
+    assert len(back.fit(labelled(), labelled(), resume=True)["train/loss"]) == 16
+    run("other").fit(labelled(), epochs=9)
+    with pytest.raises(dp.UsageError, match="already holds another run"):
+        run("other", Mirror(url)).fit(labelled(), resume=True)
+
+
+def test_a_last_upload_that_fails_is_an_error_and_can_be_repeated(url, monkeypatch):
+    mirror = Mirror(url)
+    with monkeypatch.context() as patch:
+        patch.setattr(mirror.shelf.files, "put_file", lambda *_: 1 / 0)
+        with pytest.raises(OSError, match="could not be mirrored"):
+            run("run", mirror).fit(labelled(), labelled(), epochs=1)
+    run("run", Mirror(url)).fit(labelled(), labelled(), epochs=1, resume=True)
+    assert sorted(mirror.shelf.names()) == ["best.pt", "last.pt", "step-00000004.pt"]
+
+
+def scoring(*scores):
+    remaining = iter(scores)
+    return dp.hooks.Validation(step=lambda model, batch: next(remaining))
+
+
+def test_a_rewound_run_overwrites_neither_the_best_nor_later_checkpoints():
+    run("run", Checkpoint(keep_every="1 epoch"), scoring(5.0, 3.0, 1.0)).fit(labelled(), [0], 3)
+    rewound = run("run", Checkpoint(keep_every="1 epoch"), scoring(4.0))
+    rewound.fit(labelled(), [0], resume="run/checkpoints/keep-00000004.pt")
+    assert torch.load("run/checkpoints/best.pt")["step"] == 12
+    (aside,) = Path("run/checkpoints").glob("superseded-at-4-*")
+    assert sorted(steps_in(aside).values()) == [8, 8, 12, 12]
+
+
+def test_a_failed_copy_holds_up_neither_the_last_nor_the_next_best(monkeypatch):
+    copy, failures = shutil.copyfile, iter([False, True, False])
+
+    def flaky(*args):
+        if next(failures):
+            raise OSError("full")
+        copy(*args)
+
+    engine = run("run", scoring(5.0, 1.0, 4.0), hook(on_step_start=lambda _: engine_waits()))
+    engine_waits = engine._run.hooks.hooks[-1]._writer.wait
+    monkeypatch.setattr(shutil, "copyfile", flaky)
+    with pytest.warns(RuntimeWarning, match="best.pt could not be saved"):
+        engine.fit(labelled(), [0], epochs=3)
+    assert steps_in() == {
+        "best.pt": 12,
+        "last.pt": 12,
+        "step-00000008.pt": 8,
+        "step-00000012.pt": 12,
+    }
+
+
+def test_mistakes_are_named():
+    with pytest.raises(dp.UsageError, match="one Checkpoint hook"):
+        run("run", Checkpoint(), Checkpoint())
+    with pytest.raises(dp.UsageError, match="nothing to copy"):
+        run("run", Mirror("memory://unused"), default_hooks=False)
+    with pytest.raises(dp.UsageError, match="is a URL"):
+        run("run").save("memory://unused/a.pt")
+    run("run", dp.hooks.WeightAverage()).fit(labelled())
+    with pytest.raises(dp.UsageError, match=r"\['SGD'\], but the Engine's are \['AdamW'\]"):
+        run("run", optimizer=None).fit(labelled(), resume=True)
+    with pytest.warns(RuntimeWarning) as caught:
+        run("run").fit(labelled()[:5], resume=True)
+    assert "WeightAverage" in str(caught[0].message)
+    assert "has 5 batches" in str(caught[1].message)
 
 
 def test_exported_weights_are_a_plain_state_dict_with_its_ties():

@@ -99,13 +99,15 @@ def test_the_models_draws_leave_the_loaders_alone():
         class Loader:
             def __iter__(self):
                 for batch in labelled():
-                    seen.append((random.random(), np.random.rand(), torch.rand(()).item()))
+                    seen.append((random.random(), np.random.randn(), torch.rand(()).item()))
                     yield batch
 
         trained(make, ["cpu"] * 2, Loader())
         return seen
 
-    assert order(Noisy) == order(lambda: nn.Linear(5, 3))
+    draws = order(Noisy)
+    assert draws == order(lambda: nn.Linear(5, 3))
+    assert [normal for _, normal, _ in draws] == np.random.RandomState(3).randn(14).tolist()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

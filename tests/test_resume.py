@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests import resumable
 from tests.resumable import SignalAt, engine, fit, shuffled
-from tests.test_hooks import curves
+from tests.test_hooks import curves, hook
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -102,6 +103,49 @@ def test_other_loaders(name, step):
     with warns if name == "persistent" else nullcontext():
         stop_and_resume(LOADERS[name], step)
     assert_same_ending("broken", "unbroken")
+
+
+def test_a_save_at_the_start_of_a_step_resumes_exactly():
+    saver = hook(on_step_start=lambda state: state.step == 4 and state.save("midway.pt"))
+    fit(engine("unbroken", saver))
+    engine("second").fit(shuffled(), shuffled(), epochs=3, resume="midway.pt")
+    assert_same_ending("second", "unbroken")
+
+
+def test_loaders_that_share_a_generator():
+    def run(run_dir, *hooks):
+        generator = torch.Generator().manual_seed(3)
+        loaders = [shuffled(generator=generator) for _ in range(2)]
+        engine(run_dir, *hooks).fit(*loaders, epochs=3, resume=True)
+
+    run("unbroken")
+    with pytest.raises(SystemExit):
+        run("broken", SignalAt(5))
+    run("broken")
+    assert_same_ending("broken", "unbroken")
+
+
+def test_a_run_that_is_stopped_at_its_last_step_still_gets_its_validation():
+    engine("unbroken").fit(shuffled(), shuffled(), steps=5)
+    with pytest.raises(SystemExit):
+        engine("broken", SignalAt(5)).fit(shuffled(), shuffled(), steps=5)
+    for _ in range(2):
+        engine("broken").fit(shuffled(), shuffled(), steps=5, resume=True)
+        assert_same_ending("broken", "unbroken")
+
+
+def test_a_loader_with_hidden_state_is_noticed():
+    class Hidden:
+        def __iter__(self):
+            random.shuffle(items)
+            return iter(items)
+
+        def __len__(self):
+            return len(items)
+
+    items = [fixed_data()[n : n + 4] for n in range(9)]
+    with pytest.warns(RuntimeWarning, match="other batches than it did"):
+        stop_and_resume(Hidden, 2)
 
 
 def test_an_iterator_is_said_to_be_inexact():

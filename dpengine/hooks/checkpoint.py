@@ -1,7 +1,11 @@
 """Saving the last, the best and the lasting states of a run."""
 
+import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from dpengine.errors import Abort, UsageError, require_positive
 from dpengine.hooks.background import Background
@@ -35,14 +39,23 @@ class Checkpoint:
         self._best, self._is_named = Best(lowest, highest), bool(lowest or highest)
         self._writer = Background("dpengine-checkpoint")
         self._best_on_disk: float | None = None
-        self._is_best = self._is_saved = False
+        self._is_best = self._is_keeper = self._is_saved = False
+        self._lost: list[str] = []  # the copies that failed saves would have made
+        self._since_keeper = 0.0
 
     def on_fit_start(self, state: State) -> None:
-        for trigger in filter(None, [self._every, self._keep_every]):
-            trigger.start()
-        if state.step == 0:  # the hook may have served another run
-            self._best.value = None
-        self._best_on_disk, self._is_saved = self._best.value, False
+        self._every.start()
+        if self._keep_every:
+            self._keep_every.start(self._since_keeper if state.step else 0)
+        self._best.value, self._is_saved = None, False
+        if state.run_dir:
+            folder = state.run_dir / shelf.FOLDER
+            _set_aside_later_files(folder, state.step)
+            # The file decides: the run may have been rewound, or moved to another folder.
+            self._best.value = _score_in(folder / shelf.BEST, self._best.name)
+            self._is_saved = (folder / shelf.numbered("step", state.step)).exists()
+        self._best_on_disk = self._best.value
+        state.once_started.append(self.on_step_start)
         state.cleanup.push(self._finish)
 
     def on_evaluation(self, state: State) -> None:
@@ -56,67 +69,72 @@ class Checkpoint:
                 raise
 
     def on_step_start(self, state: State) -> None:
-        self._save_if(state, False, False)
+        self._save_if(state, is_due=False)
 
     def on_step_end(self, state: State) -> None:
         self._is_saved = False
-        is_keeper = bool(self._keep_every and self._keep_every.after_step(state.step))
-        self._save_if(state, self._every.after_step(state.step), is_keeper)
+        self._is_keeper |= bool(self._keep_every and self._keep_every.after_step(state.step))
+        self._save_if(state, self._every.after_step(state.step))
 
     def on_epoch_end(self, state: State) -> None:
         self._is_saved = False
-        is_keeper = bool(self._keep_every and self._keep_every.after_epoch(state.epoch))
-        self._save_if(state, self._every.after_epoch(state.epoch), is_keeper)
+        self._is_keeper |= bool(self._keep_every and self._keep_every.after_epoch(state.epoch))
+        self._save_if(state, self._every.after_epoch(state.epoch))
 
     def on_fit_end(self, state: State) -> None:
         self._writer.wait()
         self._report_failures()
-        if self._is_best or not self._is_saved:
-            self._save(state)
+        self._save_if(state, not self._is_saved)
         self._writer.wait()
         if self._writer.errors:  # there is no later try
             raise self._writer.errors.pop()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._best.state_dict()
+        return {"since_keeper": self._since_keeper}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best.load_state_dict(state)
+        self._since_keeper = state["since_keeper"]
 
-    def _save_if(self, state: State, is_due: bool, is_keeper: bool) -> None:
+    def _save_if(self, state: State, is_due: bool) -> None:
         self._report_failures()
-        if is_due or is_keeper or self._is_best:
-            self._save(state, is_keeper)
+        if is_due or self._is_keeper or self._is_best:
+            self._save(state)
 
-    def _save(self, state: State, is_keeper: bool = False) -> None:
+    def _save(self, state: State) -> None:
+        self._writer.wait()  # one copy of the state in memory is enough
+        self._report_failures()
+        is_keeper = self._is_keeper or any(name != shelf.BEST for name in self._lost)
         copies = [shelf.numbered("keep", state.step)] * is_keeper + [shelf.BEST] * self._is_best
-        self._is_best, self._is_saved = False, True
+        self._is_best, self._is_keeper, self._is_saved, self._lost = False, False, True, []
+        self._since_keeper = self._keep_every.elapsed if self._keep_every else 0
         if state.run_dir:
-            self._writer.wait()  # one copy of the state in memory is enough
             saved = Saved(state.run_dir / shelf.FOLDER, state.step, copies, self._keep)
             self._writer.submit(
                 partial(self._write, state, saved, state.snapshot(), self._best.value)
             )
 
     def _write(self, state: State, saved: Saved, contents: Any, best: float | None) -> None:
-        folder = saved.folder
-        for leftover in folder.glob(".*.partial"):
-            leftover.unlink()
+        folder, self._lost = saved.folder, list(saved.copies)
         checkpoint.write(path := folder / shelf.numbered("step", saved.step), contents)
-        for name in saved.copies:
-            checkpoint.duplicate(path, folder / name)
-        checkpoint.duplicate(path, folder / shelf.LAST, link=True)
-        if shelf.BEST in saved.copies:
-            self._best_on_disk = best
-        for name in shelf.expired([each.name for each in folder.iterdir()], saved.step, saved.keep):
-            (folder / name).unlink()
+        try:
+            # Copies and not links, so that damage to one file stays there.
+            for name in saved.copies:
+                checkpoint.duplicate(path, folder / name)
+                self._lost.remove(name)
+                if name == shelf.BEST:
+                    self._best_on_disk = best
+        finally:
+            checkpoint.duplicate(path, folder / shelf.LAST, link=True)
+            for name in shelf.expired([x.name for x in folder.iterdir()], saved.step, saved.keep):
+                (folder / name).unlink()
         for listener in state.when_saved:
             listener(saved)
 
     def _report_failures(self) -> None:
         while self._writer.errors:
-            error = self._writer.errors.popleft()
-            self._best.value, self._is_saved = self._best_on_disk, False
+            error, self._is_saved = self._writer.errors.popleft(), False
+            if shelf.BEST in self._lost and not self._is_best:
+                self._best.value = self._best_on_disk
             if not isinstance(error, OSError):
                 raise error
             caution(f"{error.strerror or error} Training goes on, and will try again.")
@@ -126,3 +144,23 @@ class Checkpoint:
             self._writer.wait()
         while self._writer.errors:
             say(str(self._writer.errors.popleft()))
+
+
+def _set_aside_later_files(folder: Path, step: int) -> None:
+    """A run that was rewound would overwrite them."""
+    for leftover in folder.glob(".*.partial"):
+        leftover.unlink()
+    if later := [path for path in folder.glob("*.pt") if shelf.step_of(path.name) > step]:
+        aside = Path(tempfile.mkdtemp(prefix=f"superseded-at-{step}-", dir=folder))
+        for path in later:
+            path.rename(aside / path.name)
+        say(f"Checkpoints from after step {step} are now in {aside}")
+
+
+def _score_in(path: Path, name: str) -> float | None:
+    """The latest value of a validation score in a checkpoint, if it can be read and has one."""
+    try:
+        history = torch.load(path, map_location="cpu", weights_only=True, mmap=True)["history"]
+        return float(history[f"val/{name}"][1][-1])
+    except Exception:
+        return None

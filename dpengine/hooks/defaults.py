@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dpengine.errors import UsageError
 from dpengine.hooks.checkpoint import Checkpoint
 from dpengine.hooks.faults import Faults
+from dpengine.hooks.mirror import Mirror
 from dpengine.hooks.progress import Progress
 from dpengine.hooks.record import Record
 from dpengine.hooks.tensorboard import TensorBoard
@@ -23,5 +24,12 @@ def assemble(hooks: Iterable[object], default_hooks: bool) -> list[object]:
     # Faults and Validation stay, because a NaN or a val_loader must not be ignored in silence.
     before = defaults(Record, TensorBoard, Progress, Faults) if default_hooks else defaults(Faults)
     after = defaults(Validation, Checkpoint) if default_hooks else defaults(Validation)
+    checkpoints = sum(isinstance(hook, Checkpoint) for hook in [*given, *after])
+    if checkpoints > 1:
+        raise UsageError(
+            "Pass one Checkpoint hook. It takes every=, keep_every= and a score at once."
+        )
+    if not checkpoints and any(isinstance(hook, Mirror) for hook in given):
+        raise UsageError("Mirror would have nothing to copy. Add a Checkpoint hook.")
     # Last, so that a checkpoint holds what the other hooks made of the same moment.
     return sorted([*before, *given, *after], key=lambda hook: isinstance(hook, Checkpoint))

@@ -4,8 +4,8 @@ from functools import partial
 
 from dpengine.errors import Abort, UsageError
 from dpengine.hooks.background import Background
-from dpengine.training import shelf
-from dpengine.training.console import caution, say
+from dpengine.training import checkpoint, shelf
+from dpengine.training.console import caution
 from dpengine.training.state import Saved, State
 
 
@@ -13,24 +13,21 @@ class Mirror:
     """Keeps a copy of the run's checkpoints under an fsspec URL, such as "s3://bucket/run".
 
     Uploads run in the background, and skip to the newest checkpoint when they fall behind.
-    `resume=True` turns to the mirror when the run folder has no checkpoint.
+    `resume=True` turns to the mirror when it is ahead of the run folder.
     """
 
     def __init__(self, url: str) -> None:
         self.shelf = shelf.RemoteShelf(str(url))
         self._uploader = Background("dpengine-mirror")
         self._newest: Saved | None = None
+        self._uploaded: Saved | None = None
         self._owed: set[str] = set()
 
     def on_fit_start(self, state: State) -> None:
         if not state.run_dir:
             raise UsageError("Mirror copies a run folder's checkpoints. Don't pass run_dir=False.")
-        if state.step == 0 and self.shelf.names():
-            raise UsageError(
-                f"{self.shelf} already holds a run. Choose another URL, or continue that one with "
-                "fit(..., resume=True)."
-            )
-        self.shelf.files.makedirs(self.shelf.path, exist_ok=True)
+        self._claim(state)
+        self._reconcile(state, shelf.Shelf(state.run_dir))
         state.when_saved.append(self._enqueue)
         state.cleanup.push(self._finish)
 
@@ -38,6 +35,29 @@ class Mirror:
         while self._uploader.errors:
             error = self._uploader.errors.popleft()
             caution(f"Mirroring to {self.shelf} failed ({error!r}). It will be tried again.")
+
+    def _claim(self, state: State) -> None:
+        files, label = self.shelf.files, f"{self.shelf.path}/run-identity.txt"
+        if self.shelf.names():
+            is_ours = files.exists(label) and files.cat_file(label) == state.identity.encode()
+            if not is_ours:
+                raise UsageError(
+                    f"{self.shelf} already holds another run. Choose another URL, or continue that "
+                    "one with fit(..., resume=True) and an empty run folder."
+                )
+        else:
+            files.makedirs(self.shelf.path, exist_ok=True)
+            files.pipe_file(label, state.identity.encode())
+
+    def _reconcile(self, state: State, local: shelf.Shelf) -> None:
+        """The run may come from another machine, or its last uploads may have failed."""
+        here, there = set(local.names()), set(self.shelf.names())
+        if local.furthest_step() < state.step and shelf.BEST in there:
+            checkpoint.write(local.folder / shelf.BEST, self.shelf.read(shelf.BEST))
+        elif (newest := shelf.numbered("step", state.step)) in here:
+            missing = [name for name in here - there if name.startswith(("keep", "best"))]
+            if (missing or newest not in there) and local.furthest_step() == state.step:
+                self._enqueue(Saved(local.folder, state.step, [*missing, *here & {shelf.BEST}], 0))
 
     def _enqueue(self, saved: Saved) -> None:
         self._newest = saved
@@ -57,6 +77,7 @@ class Mirror:
         files.mv(f"{folder}/.partial", f"{folder}/{shelf.LAST}")
         for expired in shelf.expired(self.shelf.names(), saved.step, saved.keep):
             files.rm_file(f"{folder}/{expired}")
+        self._uploaded = saved
 
     def _put(self, saved: Saved, local: str, remote: str) -> None:
         """Under another name first, since not every store replaces a file in one move."""
@@ -67,5 +88,12 @@ class Mirror:
     def _finish(self, error_type: object, *_: object) -> None:
         if error_type is not Abort:
             self._uploader.wait()
-        while self._uploader.errors:
-            say(f"Warning: mirroring to {self.shelf} failed ({self._uploader.errors.popleft()!r})")
+        self._uploader.errors.clear()
+        if self._newest and self._newest is not self._uploaded and not error_type:
+            try:
+                self._upload(self._newest)
+            except Exception as error:
+                raise OSError(
+                    f"The last checkpoint is in the run folder, but could not be mirrored to "
+                    f"{self.shelf} ({error!r}). Run again with resume=True to upload it."
+                ) from error

@@ -5,6 +5,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from dpengine.training.loaders import own_generators_kept
 from dpengine.training.state import State
 from dpengine.training.steps import Step
 from dpengine.training.trigger import Trigger
@@ -27,7 +28,8 @@ class Validation:
 
     def on_fit_start(self, state: State) -> None:
         self._trigger.start()
-        self._last_step = None
+        if state.step == 0:  # the hook may have served another run
+            self._is_owed, self._last_step = False, None
         if self._is_owed:
             state.once_started.append(self._validate)
 
@@ -44,16 +46,17 @@ class Validation:
             self._validate(state)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"is_owed": self._is_owed}
+        return {"is_owed": self._is_owed, "last_step": self._last_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._is_owed = state["is_owed"]
+        self._is_owed, self._last_step = state["is_owed"], state["last_step"]
 
     def _validate(self, state: State) -> None:
         if state.val_loader is None or self._last_step == state.step:
             return
         # disable=None: only on a terminal
-        with tqdm(state.val_loader, "validating", leave=False, delay=1, disable=None) as bar:
+        bar = tqdm(state.val_loader, "validating", leave=False, delay=1, disable=None)
+        with bar, own_generators_kept(state.val_loader):  # the training loader may share one
             try:
                 state.evaluate(_until_interrupted(bar, state), self._step)
                 self._is_owed, self._last_step = False, state.step

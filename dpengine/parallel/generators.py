@@ -1,5 +1,6 @@
 """The process-wide random generators: Python's, numpy's, and torch's for each device."""
 
+import ctypes
 import hashlib
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dpengine.errors import UsageError
 from dpengine.parallel.thread_state import current_device
 
 States = list[Any]
@@ -65,9 +67,26 @@ def derive_seed(numbers: Sequence[int]) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
-def _numpy_state() -> tuple[Any, ...]:
-    state: Any = np.random.get_state()
-    return (state[0], state[1].tobytes(), *state[2:])
+class _NumpyState:
+    """`get_state` is slow, so it is called only when the generator's memory has changed."""
+
+    _BYTES = 624 * 4 + 4  # the Mersenne Twister's words, and its place in them
+
+    def __init__(self) -> None:
+        self._latest: tuple[bytes, tuple[Any, ...]] | None = None
+
+    def __call__(self) -> tuple[Any, ...]:
+        source = np.random.get_bit_generator()
+        if not isinstance(source, np.random.MT19937):
+            raise UsageError("numpy's global generator must be its usual MT19937. Leave it so.")
+        memory = ctypes.string_at(source.ctypes.state_address, self._BYTES)
+        if (latest := self._latest) and latest[0] == memory:
+            return latest[1]
+        full: Any = np.random.get_state()
+        state = (full[0], full[1].tobytes(), *full[2:])
+        # A spare normal number is kept elsewhere, and drawing it would not show.
+        self._latest = None if state[3] else (memory, state)
+        return state
 
 
 def _set_numpy_state(state: Any) -> None:
@@ -89,6 +108,6 @@ def _generator_of(device: torch.device) -> _Generator:
 
 _HOST = [
     _Generator(random.seed, random.getstate, random.setstate),
-    _Generator(lambda seed: np.random.seed(seed % 2**32), _numpy_state, _set_numpy_state),
+    _Generator(lambda seed: np.random.seed(seed % 2**32), _NumpyState(), _set_numpy_state),
     _Generator(torch.default_generator.manual_seed, torch.get_rng_state, torch.set_rng_state),
 ]

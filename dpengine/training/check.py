@@ -24,7 +24,7 @@ from dpengine.training.check_report import CheckReport
 from dpengine.training.executor import Executor
 from dpengine.training.finite import size_of
 from dpengine.training.gradients import Gradients, Outcome
-from dpengine.training.loaders import is_one_shot, own_generators
+from dpengine.training.loaders import is_one_shot, own_generators_kept
 from dpengine.training.precision import Precision
 from dpengine.training.run import Run
 
@@ -40,9 +40,9 @@ def check(run: Run, loader: Iterable[Any]) -> CheckReport:
         raise UsageError(
             "check would give the lazy layers their weights. Call the model once first."
         )
-    comparison = _Comparison(run)
+    comparison, generators = _Comparison(run), Generators(run.executor.replicas.devices)
     per_round = 1 if run.executor.split else len(run.executor.replicas.devices)
-    with _undone(run.learner), _randomness_kept(run, loader):
+    with _undone(run.learner), generators.borrowed(), own_generators_kept(loader):
         if not run.learner.model.training:  # as fit would
             run.learner.train()
         batches = list(islice(loader, _ROUNDS * per_round))
@@ -177,14 +177,3 @@ def _undone(model: nn.Module) -> Iterator[None]:
         backup.restore()
         for tensor, grad in grads:
             tensor.grad = grad
-
-
-@contextmanager
-def _randomness_kept(run: Run, loader: Iterable[Any]) -> Iterator[None]:
-    states = [(generator, generator.get_state()) for generator in own_generators(loader)]
-    try:
-        with Generators(run.executor.replicas.devices).borrowed():
-            yield
-    finally:
-        for generator, state in states:
-            generator.set_state(state)

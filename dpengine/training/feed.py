@@ -1,11 +1,16 @@
 """The run's place in its training data."""
 
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from dpengine.parallel.generators import Generators
+import torch
+from torch import Tensor
+
+from dpengine.parallel.containers import leaves
+from dpengine.parallel.generators import Generators, States
 from dpengine.training import loaders
 from dpengine.training.console import caution, plural, say
 
@@ -20,10 +25,17 @@ class Feed:
         self._loader: Any = ()
         self._batches: Iterator[Any] | None = None
         self._taken: tuple[list[Any], bool] | None = None
+        self._before_taking: States = []
+        self._last_used: list[Any] = []
         self._exhausted = False
         self._is_level = False  # whether the loader has given just the batches that were used
         self._at_epoch_start: dict[str, Any] | None = None
         self._resumed: dict[str, Any] | None = None
+
+    @property
+    def generators_before_step(self) -> States | None:
+        """During a step: as they were before its batches were loaded, which a resume repeats."""
+        return self._before_taking if self._taken else None
 
     def use(self, loader: Iterable[Any]) -> None:
         if loader is not self._loader:
@@ -37,6 +49,7 @@ class Feed:
             self._is_level = False
             # An iterator that has raised is of no more use.
             batches, self._batches = self._batches or self._open(epoch), None
+            self._before_taking = self._generators.capture()
             group = list(islice(batches, count))
             ended = len(group) < count
             if not ended and self.position + count == loaders.length_of(self._loader):
@@ -51,12 +64,13 @@ class Feed:
         assert self._taken is not None
         group, self._exhausted = self._taken
         self.position += len(group)
+        self._last_used = group[-1:]
         self._taken = None
         self._is_level = self._exhausted or self.position != loaders.length_of(self._loader)
 
     def end_epoch(self) -> None:
         self._is_level |= self._taken is not None
-        self.position, self._exhausted = 0, False
+        self.position, self._exhausted, self._last_used = 0, False, []
         self._batches = self._taken = self._at_epoch_start = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -64,6 +78,8 @@ class Feed:
         loader = self._resumed or {
             "state": self._loader.state_dict() if has_state else None,
             "shufflers": self._shufflers(),
+            "length": loaders.length_of(self._loader),
+            "last_used": _fingerprint(self._last_used),
         }
         place = {"position": self.position, "exhausted": self._exhausted}
         return {**place, "at_epoch_start": self._at_epoch_start, "loader": loader}
@@ -80,18 +96,28 @@ class Feed:
         if resumed:
             self._pick_up(resumed, has_state, epoch)
         if self._at_epoch_start is None or loaders.is_one_shot(loader):
-            generators = self._generators.capture()
-            self._at_epoch_start = {"generators": generators, "shufflers": self._shufflers()}
+            self._at_epoch_start = self._random_state()
             return iter(loader)  # type: ignore[no-any-return]
         if not self.position:  # the epoch was opened, and no more
             return self._replay(self._at_epoch_start)
         with self._generators.borrowed():
-            return iter(loader) if has_state else self._replay(self._at_epoch_start)
+            batches = iter(loader) if has_state else self._replay(self._at_epoch_start)
+        if resumed and not has_state and resumed["last_used"] != _fingerprint(self._last_used):
+            caution(
+                "The run does not continue exactly as it would have: the loader gives other "
+                "batches than it did. If it keeps random state of its own, give it a state_dict."
+            )
+        return batches
 
     def _pick_up(self, resumed: dict[str, Any], has_state: bool, epoch: int) -> None:
         """Bring a new loader to where the saved one was, apart from its place in the epoch."""
         if reason := loaders.obstacle_to_resuming(self._loader, has_state, self.position):
             caution(f"The run may not continue exactly as it would have: {reason}")
+        length = loaders.length_of(self._loader)
+        if length != resumed["length"]:
+            caution(
+                f"The loader has {length} batches, where the checkpoint's had {resumed['length']}."
+            )
         with self._generators.borrowed():
             if has_state:
                 self._loader.load_state_dict(resumed["state"])
@@ -109,8 +135,11 @@ class Feed:
         self._generators.restore(start["generators"])
         self._set_shufflers(start["shufflers"])
         batches: Iterator[Any] = iter(self._loader)
-        deque(islice(batches, self.position), maxlen=0)
+        self._last_used = list(deque(islice(batches, self.position), maxlen=1))
         return batches
+
+    def _random_state(self) -> dict[str, Any]:
+        return {"generators": self._generators.capture(), "shufflers": self._shufflers()}
 
     def _shufflers(self) -> list[Any]:
         return [generator.get_state() for generator in loaders.own_generators(self._loader)]
@@ -118,3 +147,9 @@ class Feed:
     def _set_shufflers(self, states: list[Any]) -> None:
         for generator, state in zip(loaders.own_generators(self._loader), states, strict=False):
             generator.set_state(state)
+
+
+def _fingerprint(batches: list[Any]) -> int:
+    """Of the first few values of each tensor."""
+    dense = [x for x in leaves(batches) if isinstance(x, Tensor) and x.layout == torch.strided]
+    return zlib.crc32(repr([x.flatten()[:64].tolist() for x in dense]).encode())

@@ -64,7 +64,7 @@ class Gradients:
                 outcome = until_settled(attempt, say)
                 self._computed += 1
                 return outcome
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 pieces *= 2
                 if not memory.is_exhausted(error) or not (
                     finer := self._finer(batches, pieces, rounds)

@@ -26,6 +26,7 @@ class HookList:
         for hook in hooks:
             _check(hook)
         self.hooks = list(hooks)
+        self._unclaimed: set[str] = set()
         self._methods = {
             event: [getattr(hook, event) for hook in hooks if hasattr(hook, event)]
             for event in EVENTS
@@ -42,6 +43,12 @@ class HookList:
         for name, hook in self._stateful():
             if name in state:
                 hook.load_state_dict(state[name])
+        self._unclaimed = state.keys() - dict(self._stateful()).keys() - {"Checkpoint.0"}
+
+    def take_unclaimed(self) -> list[str]:
+        """The hooks whose state the latest checkpoint had, but which are not here."""
+        names, self._unclaimed = self._unclaimed, set()
+        return sorted(name.rpartition(".")[0] for name in names)
 
     def _stateful(self) -> Iterator[tuple[str, Any]]:
         seen: Counter[str] = Counter()

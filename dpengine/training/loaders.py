@@ -1,6 +1,7 @@
 """What can be asked of a loader, which may be any iterable of batches."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -98,6 +99,16 @@ def own_generators(loader: Any) -> list[Generator]:
         return own_generators(loader.loader)
     given = (getattr(part, "generator", None) for part in _with_samplers(loader))
     return [generator for generator in given if isinstance(generator, Generator)]
+
+
+@contextmanager
+def own_generators_kept(loader: Any) -> Iterator[None]:
+    states = [(generator, generator.get_state()) for generator in own_generators(loader)]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
 
 
 def _with_samplers(loader: Any) -> Iterable[Any]:

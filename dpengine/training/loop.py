@@ -7,7 +7,7 @@ from typing import Any
 from dpengine.errors import UsageError
 from dpengine.training import memory
 from dpengine.training.accumulation import Request
-from dpengine.training.console import plural, say
+from dpengine.training.console import caution, plural, say
 from dpengine.training.exactness import departures
 from dpengine.training.gradients import Outcome
 from dpengine.training.loaders import is_one_shot, length_of
@@ -46,6 +46,10 @@ class Fit:
     def is_complete(self) -> bool:
         return self._run.step >= self._steps or self._run.epoch >= self._epochs
 
+    @property
+    def is_at_its_end(self) -> bool:
+        return self._run.step == self._steps or self._run.epoch == self._epochs
+
     def execute(self, val_loader: Iterable[Any] | None) -> None:
         run = self._run
         run.optimization.prepare(self._total_steps)
@@ -53,7 +57,8 @@ class Fit:
         # A model in eval mode as a whole was just loaded. Single layers in it are meant to be.
         if not run.learner.model.training:
             run.learner.train()
-        self._announce()
+        if not self.is_complete:
+            self._announce()
         interruption = Interruption()
         state = State(run, interruption, val_loader, self._steps_per_epoch, self._total_steps)
         with interruption.deferred(), run.own_randomness(), state.cleanup:
@@ -155,5 +160,9 @@ class Fit:
             say(f"With {batches} a step some devices are idle: raise it, or pass split=True")
         if frozen := sum(not module.training for module in run.learner.model.modules()):
             say(f"Left in eval mode: {plural(frozen, 'module')}. Call model.train() to change that")
+        if unclaimed := run.hooks.take_unclaimed():
+            caution(
+                f"This Engine lacks the hooks {unclaimed}. New checkpoints won't hold their state."
+            )
         if run.directory:
             say(f"Run folder: {run.directory}")

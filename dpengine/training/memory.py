@@ -9,11 +9,12 @@ ADVICE = (
     "Out of memory. Lower the loader's batch size or the size of its samples (and raise "
     'batches_per_step to keep the update the same), or use precision="bf16".'
 )
+_SIGNS = ("DefaultCPUAllocator", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 
 
 def is_exhausted(error: BaseException) -> bool:
-    on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_host or isinstance(error, torch.OutOfMemoryError)
+    says_so = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def release(devices: Iterable[torch.device], collect: bool = False) -> None:

@@ -77,6 +77,7 @@ class Optimization:
     def state_dict(self) -> dict[str, Any]:
         own_schedulers = [] if self._make_scheduler else self.schedulers
         return self._loaded or {
+            "types": [type(optimizer).__name__ for optimizer in self.optimizers],
             "updates": self._updates,
             "scheduled_steps": self._scheduled_steps,
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
@@ -92,6 +93,12 @@ class Optimization:
             return
         if self._make_scheduler:
             self.schedulers = []  # made again, and stepped to where the run was
+        types, saved_types = [type(x).__name__ for x in self.optimizers], self._loaded["types"]
+        if saved_types and saved_types != types:
+            raise UsageError(
+                f"The checkpoint's optimizers are {saved_types}, but the Engine's are {types}. "
+                "Build it as it was saved, or start a new run with dp.load_weights."
+            )
         parts: dict[str, Sequence[Any]] = {
             "optimizers": self.optimizers,
             "schedulers": self.schedulers,

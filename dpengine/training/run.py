@@ -1,5 +1,6 @@
 """A run: everything that lasts from one `fit` to the next, and so goes into a checkpoint."""
 
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,6 +42,7 @@ class Run:
         )
         self.seed = seed
         self.directory: Path | None = None
+        self.identity = uuid.uuid4().hex
         self.step = 0
         self.epoch = 0
         self.history = History()
@@ -75,11 +77,12 @@ class Run:
         contents = {
             "format_version": checkpoint.FORMAT_VERSION,
             **{name: part.state_dict() for name, part in self._parts().items()},
+            "identity": self.identity,
             "step": self.step,
             "epoch": self.epoch,
             "seed": self.seed,
             "batches_per_step": self.batches_per_step,
-            "generators": generators,
+            "generators": self.feed.generators_before_step or generators,
             "replicas_draw": self.gradients.habits.draws,
         }
         return cast(dict[str, Any], checkpoint.on_host(contents))
@@ -95,6 +98,7 @@ class Run:
                     f"The checkpoint doesn't fit this {name}. Build it as it was saved. {error}"
                 ) from error
         self.step, self.epoch, self.seed = contents["step"], contents["epoch"], contents["seed"]
+        self.identity = contents["identity"]
         self._paused_generators = contents["generators"]
         self.gradients.habits.draws = contents["replicas_draw"]
         if not self._batches_per_step_given:

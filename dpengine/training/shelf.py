@@ -1,5 +1,6 @@
 """A run's checkpoints by name, in its folder or under a URL."""
 
+import os
 import re
 import tempfile
 from collections.abc import Collection
@@ -17,14 +18,20 @@ _NUMBERED = re.compile(r"(step|keep)-(\d+)\.pt")
 
 
 def numbered(kind: str, step: int) -> str:
-    """ "step" files are pruned, and "keep" files are not."""
+    """Of the two kinds, "step" files are pruned and "keep" files are not."""
     return f"{kind}-{step:08}.pt"
 
 
 def expired(names: Collection[str], step: int, keep: int) -> list[str]:
-    """All step files up to `step` but the newest. Later ones are from before a rewind, and stay."""
-    ours = [name for name in names if name.startswith("step-") and 0 <= _step_of(name) <= step]
-    return sorted(ours, key=_step_of)[:-keep]
+    """All step files up to `step` but the newest."""
+    ours = [name for name in names if name.startswith("step-") and 0 <= step_of(name) <= step]
+    return sorted(ours, key=step_of)[:-keep]
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    if is_url(path):
+        raise UsageError(f"{path} is a URL. Write to a local path, and use dp.hooks.Mirror(url).")
+    return Path(path).expanduser()
 
 
 def is_url(place: object) -> bool:
@@ -46,9 +53,12 @@ class Shelf:
     def read(self, name: str) -> dict[str, Any]:
         return checkpoint.read(self.folder / name, f"{self}/{name}")
 
+    def furthest_step(self) -> int:
+        return max(map(step_of, self.names()), default=-1)
+
     def newest_first(self) -> list[str]:
         names = self.names()
-        by_step = sorted((name for name in names if _step_of(name) >= 0), key=_step_of)
+        by_step = sorted((name for name in names if step_of(name) >= 0), key=step_of)
         return [name for name in (LAST, *by_step[::-1], BEST) if name in names]
 
 
@@ -80,27 +90,31 @@ class RemoteShelf(Shelf):
 
 
 def read_newest(shelves: Collection[Shelf]) -> dict[str, Any] | None:
-    """From the first shelf that has a whole one. None only if there is no checkpoint at all."""
-    damaged = []
+    """The furthest of the shelves' newest whole ones. None only if they have no checkpoint."""
+    damaged: list[str] = []
+    found: dict[str, Any] | None = None
     for shelf in shelves:
+        if found and shelf.furthest_step() <= found["step"]:
+            continue
         for name in shelf.newest_first():
             try:
                 contents = shelf.read(name)
             except checkpoint.DamagedError:
                 damaged.append(f"{shelf}/{name}")
                 continue
-            if damaged:
-                caution(
-                    f"Damaged: {', '.join(damaged)}. Falling back to {shelf}/{name}, of step "
-                    f"{contents['step']}."
-                )
-            return contents
-    if damaged:
+            if not found or contents["step"] > found["step"]:
+                found, source = contents, f"{shelf}/{name}"
+            break
+    if damaged and not found:
         raise UsageError(
             f"Every checkpoint is damaged: {', '.join(damaged)}. Restore one, or start afresh in "
             "another run folder."
         )
-    return None
+    if damaged and found:
+        caution(
+            f"Damaged: {', '.join(damaged)}. Falling back to {source}, of step {found['step']}."
+        )
+    return found
 
 
 def read_from(source: Any) -> dict[str, Any]:
@@ -123,6 +137,6 @@ def read_from(source: Any) -> dict[str, Any]:
     return contents
 
 
-def _step_of(name: str) -> int:
+def step_of(name: str) -> int:
     match = _NUMBERED.fullmatch(name)
     return int(match[2]) if match else -1

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from dpengine.training import checkpoint
+from dpengine.training import checkpoint, shelf
 from dpengine.training.configuration import configuration_of
 from dpengine.training.history import History
 from dpengine.training.run import Run
@@ -76,6 +76,7 @@ class State:
         """Unwound when `fit` ends, by an error too: the place to close files."""
 
         # Between the built-in hooks.
+        self.identity = run.identity
         self.once_started: list[Callable[[State], None]] = []
         self.while_evaluating: list[Callable[[], AbstractContextManager[Any]]] = []
         self.when_saved: list[Callable[[Saved], None]] = []
@@ -156,7 +157,7 @@ class State:
         return self._run.snapshot()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        checkpoint.write(Path(path), self.snapshot())
+        checkpoint.write(shelf.local_path(path), self.snapshot())
 
     def busy_replicas(self, seconds: float) -> tuple[float | None, dict[int, str]]:
         """If a pass has lasted this long: when it began, and the stacks of those still at it."""

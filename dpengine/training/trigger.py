@@ -28,14 +28,18 @@ class Trigger:
         self._amount, self._unit = amount, unit
         self.start()
 
-    def start(self) -> None:
-        """Count wall time from now."""
-        self._since = time.monotonic()
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._since
+
+    def start(self, elapsed: float = 0) -> None:
+        """Count wall time from now, or as if some had passed."""
+        self._since = time.monotonic() - elapsed
 
     def after_step(self, step: int) -> bool:
         if self._unit not in _SECONDS:
             return self._unit == "step" and step % self._amount == 0
-        due = time.monotonic() - self._since >= self._amount * _SECONDS[self._unit]
+        due = self.elapsed >= self._amount * _SECONDS[self._unit]
         if due:
             self.start()
         return due
