@@ -10,7 +10,7 @@ QUICK = PRESETS["quick"]
 
 def scaling(data, repeats):
     """The quick preset's model on whole scans, with a core for each replica."""
-    fresh = loader(data, QUICK.voxel_size, 20)
+    fresh = loader(data, QUICK.voxel_size, 20, QUICK.features)
     for name, batches in [("scans in memory", list(fresh)), ("with loading", fresh)]:
         contenders = [engine_epoch(QUICK.model(), ["cpu"] * n, batches, threads=n) for n in (1, 2)]
         one, two = in_turn(contenders, repeats)

@@ -22,8 +22,8 @@ def scans(data):
             yield folder, "synthetic scans"
 
 
-def loader(data, voxel_size, count):
-    dataset = kitti.SemanticKitti(data, "train", voxel_size)
+def loader(data, voxel_size, count, features="plain"):
+    dataset = kitti.SemanticKitti(data, "train", voxel_size, features=features)
     shuffled = DataLoader(dataset, shuffle=True, collate_fn=kitti.collate)
     return dp.Capped(shuffled, count)
 

@@ -8,6 +8,7 @@ import torch
 
 import dpengine as dp
 from dpengine import kitti
+from dpengine.kitti import features
 from dpengine.kitti.augmentation import augment
 from dpengine.kitti.labels import to_classes, to_raw_ids
 
@@ -126,14 +127,22 @@ def test_a_sector_is_one_slice_of_the_scan(synthetic_scans, seed):
     assert set(inside.tolist()) <= set(rows.tolist())
 
 
+def test_surface_features():
+    points = torch.tensor([[3.0, 4.0, -1.75, 0.2], [3.0, 4.0, -1.71, 0.4]])
+    (row,) = features.surface(points, dp.sparse.voxelize(points[:, :3], 1)).tolist()
+    expected = [1.5 * (np.log(6) - 2.3), np.arcsinh(4) - 2, -1, 0, np.log(5) - 1, 0.1 / 0.03 - 0.7]
+    assert row == pytest.approx(expected, abs=1e-4)
+
+
 def test_the_loss_over_points_with_class_weights(synthetic_scans):
     dataset = kitti.SemanticKitti(synthetic_scans, "val", 0.5)
     batch, weight = kitti.collate([dataset[0], dataset[1]]), dataset.class_weights(1)
     labels, road = batch["point_labels"], kitti.CLASSES.index("road")
-    assert weight[road] == pytest.approx(1 / ((labels == road).sum() / (labels >= 0).sum() + 0.002))
+    assert weight[road] == pytest.approx(1 / ((labels == road).sum() / (labels >= 0).sum() + 0.02))
     logits = torch.randn(len(batch["labels"]), 19)
-    loss = kitti.training_step(lambda *_: logits, batch, per_point=True, weight=weight)
-    expected = torch.nn.functional.cross_entropy(logits[batch["point_voxel"]], labels, weight)
+    loss = kitti.training_step(lambda *_: logits, batch, weight, point_power=1)
+    each_point = (x[batch["point_voxel"]] for x in (logits, batch["labels"]))
+    expected = torch.nn.functional.cross_entropy(*each_point, weight)
     torch.testing.assert_close(loss.value, expected)
 
 

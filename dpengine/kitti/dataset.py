@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 
 from dpengine.errors import UsageError
 from dpengine.kitti import augmentation
+from dpengine.kitti.features import KINDS
 from dpengine.kitti.files import check_sizes, read_labels, read_points
 from dpengine.kitti.folders import find_split
 from dpengine.kitti.labels import CLASSES
@@ -18,20 +19,17 @@ from dpengine.sparse.voxels import batch_coordinates, voxelize
 MAX_RANGE = 1000.0
 """Metres along any axis. Real scans reach 80."""
 
-# Of x, y, z and remission in street scans, roughly. Trained weights depend on these numbers.
-_FEATURE_CENTRE = torch.tensor([0, 0, -1, 0.3])
-_FEATURE_SPREAD = torch.tensor([20, 8, 1, 0.15])
-
 _SCANS_TO_COUNT = 200
-_LEAST_SHARE = 0.002  # keeps the rarest classes from taking over the loss
+_LEAST_SHARE = 0.02  # keeps the rarest classes from taking over the loss
 
 
 class SemanticKitti(Dataset[dict[str, Tensor]]):
     """One split ("train", "val" or "test") of a SemanticKITTI folder.
 
-    A sample holds, per voxel, "coordinates", "features" (its points' mean x, y, z and remission,
-    scaled to about unit size) and "labels" (its first point's); and per point, "point_voxel" and
-    "point_labels". A point that is not finite or lies beyond `MAX_RANGE` has voxel -1.
+    A sample holds, per voxel, "coordinates", "features", "points" (how many) and "labels" (its
+    first point's); and per point, "point_voxel" and "point_labels". A point that is not finite or
+    lies beyond `MAX_RANGE` has voxel -1. The "plain" `features` are the mean x, y, z and
+    remission; the six of "surface" suit coarse voxels.
 
     By default only "train" is augmented, and only "test" goes without labels. A small `max_yaw`,
     in degrees, keeps the road along x, which a short run learns faster. For training, a `sector`
@@ -46,13 +44,17 @@ class SemanticKitti(Dataset[dict[str, Tensor]]):
         *,
         augment: bool | None = None,
         labels: bool | None = None,
+        features: str = "plain",
         max_yaw: float = 180,
         sector: float | None = None,
     ) -> None:
         self.split = find_split(data, split, split != "test" if labels is None else labels)
         if sector is not None and not 0 < sector <= 360:
             raise UsageError(f"sector must be above 0 and at most 360 degrees, not {sector}.")
+        if features not in KINDS:
+            raise UsageError(f"features must be one of {list(KINDS)}, not {features!r}.")
         self.voxel_size = voxel_size
+        self.features = features
         self.max_yaw = max_yaw
         self.sector = sector
         self.augment = split == "train" if augment is None else augment
@@ -79,13 +81,10 @@ class SemanticKitti(Dataset[dict[str, Tensor]]):
         if self.augment:
             points = augmentation.augment(points, self.max_yaw)
         voxels = voxelize(points[:, :3], self.voxel_size)
-        sums = points.new_zeros(len(voxels.coordinates), 4).index_add_(
-            0, voxels.point_voxel, points
-        )
-        means = sums / voxels.point_voxel.bincount()[:, None]
         sample = {
             "coordinates": voxels.coordinates,
-            "features": (means - _FEATURE_CENTRE) / _FEATURE_SPREAD,
+            "features": KINDS[self.features](points, voxels),
+            "points": voxels.point_voxel.bincount(),
             "point_voxel": point_voxel.index_copy_(0, usable, voxels.point_voxel),
         }
         if scan.labels:

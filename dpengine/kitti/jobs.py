@@ -45,7 +45,7 @@ def train(
     engine = Engine(
         model,
         places,
-        step=partial(training_step, per_point=recipe.per_point, weight=weight),
+        step=partial(training_step, weight=weight, point_power=recipe.point_power),
         optimizer=torch.optim.AdamW(
             model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay
         ),
@@ -117,7 +117,7 @@ def _trained(run_dir: Path, devices: Devices, checkpoint: str) -> tuple[Engine, 
 
 
 def _open(data: Path, split: str, recipe: Recipe, **options: Any) -> SemanticKitti:
-    dataset = SemanticKitti(data, split, recipe.voxel_size, **options)
+    dataset = SemanticKitti(data, split, recipe.voxel_size, features=recipe.features, **options)
     say(str(dataset.split))
     return dataset
 

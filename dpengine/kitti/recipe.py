@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from dpengine.errors import UsageError
+from dpengine.kitti.features import CHANNELS
 from dpengine.kitti.labels import CLASSES
 from dpengine.sparse.minkunet import PLANS, MinkUNet, Plan
 
@@ -18,7 +19,8 @@ class Recipe:
     voxel_size: float
     max_yaw: float
     sector: float | None
-    per_point: bool
+    features: str
+    point_power: float
     class_balance: float
     """The classes' weights are their shares of the points, to the power of minus this."""
     scans_per_batch: int
@@ -36,7 +38,7 @@ class Recipe:
     sync_bn: bool = False
 
     def model(self) -> MinkUNet:
-        return MinkUNet(4, len(CLASSES), self.plan, self.backend)
+        return MinkUNet(CHANNELS[self.features], len(CLASSES), self.plan, self.backend)
 
     def save(self, run_dir: Path) -> None:
         contents = {"format_version": _FORMAT_VERSION, **asdict(self)}
@@ -69,16 +71,17 @@ PRESETS = {
         voxel_size=0.2,
         max_yaw=10,
         sector=8,
-        per_point=True,
-        class_balance=0.4,
+        features="surface",
+        point_power=0.75,
+        class_balance=0.7,
         scans_per_batch=10,
         batches_per_step=2,
         learning_rate=0.008,
-        weight_decay=0.01,
+        weight_decay=1.2,  # this much keeps a short run from learning its few scenes by heart
         clip_norm=10,
-        steps=1200,
+        steps=2400,
         epochs=None,
-        validate_every="200 steps",
+        validate_every="400 steps",
         validation_scans=20,
     ),
     "full": Recipe(
@@ -86,7 +89,8 @@ PRESETS = {
         voxel_size=0.05,
         max_yaw=180,
         sector=None,
-        per_point=False,
+        features="plain",
+        point_power=0,
         class_balance=0,
         scans_per_batch=2,
         batches_per_step=8,

@@ -1,7 +1,6 @@
 """Engine steps for a model that maps `(features, coordinates)` to a row of logits per voxel."""
 
 from collections.abc import Mapping
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,25 +10,25 @@ from dpengine.kitti.labels import IGNORED
 from dpengine.kitti.scoring import accuracy, class_iou, confusion_matrix, mean_iou
 from dpengine.parallel.transfer import to_device
 from dpengine.training.criteria import counted
-from dpengine.training.quantity import Quantity, Sum
+from dpengine.training.quantity import Mean, Quantity, Sum
 
 Batch = Mapping[str, Tensor]
 
 
 def training_step(
-    model: nn.Module, batch: Batch, per_point: bool = False, weight: Tensor | None = None
-) -> Quantity | Tensor:
-    """Cross-entropy, as a mean over the labelled voxels, with a `weight` for each class.
+    model: nn.Module, batch: Batch, weight: Tensor | None = None, point_power: float = 0
+) -> Quantity:
+    """Cross-entropy, as a weighted mean over the labelled voxels.
 
-    `per_point` takes it over the points instead, as the scores do. Near ones then count for more.
+    A voxel counts for its class's `weight` times its number of points to the `point_power`. At 1,
+    near voxels matter as much as they do in the scores.
     """
-    logits, labels = _logits(model, batch), batch["labels"]
-    if per_point:
-        voxel = batch["point_voxel"]
-        logits = logits.index_select(0, voxel.clamp(min=0))
-        labels = batch["point_labels"].where(voxel >= 0, IGNORED)
-    weight = None if weight is None else to_device(weight, logits.device)
-    return counted(partial(cross_entropy, weight=weight), logits, labels)
+    labels = batch["labels"]
+    shares = batch["points"].float().pow(point_power) * (labels != IGNORED)
+    if weight is not None:
+        shares = shares * to_device(weight, labels.device)[labels.clamp(min=0)]
+    losses = cross_entropy(_logits(model, batch), labels, reduction="none")
+    return Mean((losses * shares).sum() / shares.sum(), shares.sum())
 
 
 def scoring_step(model: nn.Module, batch: Batch) -> dict[str, Quantity | Tensor]:

@@ -76,7 +76,7 @@ class _NumpyState:
         self._latest: tuple[bytes, tuple[Any, ...]] | None = None
 
     def __call__(self) -> tuple[Any, ...]:
-        source = np.random.get_bit_generator()
+        source = np.random.mtrand.get_bit_generator()
         if not isinstance(source, np.random.MT19937):
             raise UsageError("numpy's global generator must be its usual MT19937. Leave it so.")
         memory = ctypes.string_at(source.ctypes.state_address, self._BYTES)
