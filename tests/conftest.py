@@ -26,7 +26,10 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "devices" in metafunc.fixturenames:
         real = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-        kinds = ["sim", "sim-as-cuda"] if metafunc.config.getoption("simulated") else real
+        # Other accelerators differ from CUDA only in how tensors travel, which these cover.
+        is_basic = metafunc.module.__name__.endswith(("test_exactness", "test_functions"))
+        simulated = ["sim-as-cuda", "sim"] if is_basic else ["sim-as-cuda"]
+        kinds = simulated if metafunc.config.getoption("simulated") else real
         metafunc.parametrize("devices", kinds, indirect=True)
 
 

@@ -79,9 +79,9 @@ PRESETS = {
         learning_rate=0.008,
         weight_decay=1.2,  # this much keeps a short run from learning its few scenes by heart
         clip_norm=10,
-        steps=2400,
+        steps=2000,
         epochs=None,
-        validate_every="400 steps",
+        validate_every="200 steps",
         validation_scans=20,
     ),
     "full": Recipe(

@@ -30,6 +30,9 @@ from dpengine.training.run import Run
 
 _ROUNDS = 2
 
+# What rounding alone stays well within. On GPUs, float32 convolutions keep just ten bits.
+_TOLERANCES = {torch.float64: 1e-6, torch.float32: 5e-3}
+
 Grads = dict[str, Tensor]
 
 
@@ -80,7 +83,7 @@ class _Comparison:
     def conclude(self) -> CheckReport:
         trainable = {name: x for name, x in self._learner.named_parameters() if x.requires_grad}
         unreached = [name.removeprefix("model.") for name in trainable if name not in self._reached]
-        tolerance = max(_TOLERANCES.get(x.dtype, 5e-2) for x in trainable.values())
+        tolerance = max((_TOLERANCES.get(x.dtype.to_real(), 5e-2) for x in trainable.values()), default=0)
         findings = diagnosis.Findings(self._report, self._outcomes, unreached, tolerance)
         self._report.problems = dict(findings.problems(self._executor, self._run.batches_per_step))
         return self._report
@@ -143,15 +146,6 @@ class _Comparison:
     def _note(self, text: str) -> None:
         if text not in self._report.notes:
             self._report.notes.append(text)
-
-
-# What rounding alone stays well within. On GPUs, float32 convolutions keep just ten bits.
-_TOLERANCES = {
-    torch.float64: 1e-6,
-    torch.complex128: 1e-6,
-    torch.float32: 5e-3,
-    torch.complex64: 5e-3,
-}
 
 
 def _difference(grads: Grads, expected: Grads) -> float:
