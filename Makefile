@@ -5,7 +5,7 @@ SYNTHETIC := runs/synthetic-scans
 
 # make demo [DATA=DIR] [DEVICES=0,1] [STEPS=N]
 DEVICES ?= cpu,cpu
-STEPS ?= 170
+STEPS ?= 450
 
 .PHONY: demo test minkowski test-minkowski lint bench gpu-check
 

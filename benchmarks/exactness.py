@@ -22,12 +22,12 @@ from benchmarks.workloads import engine_epoch
 def watching_generators(repeats):
     """Against the same Engine with no host generators to watch or to seed."""
     layers = [nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.ReLU()) for _ in range(20)]
-    batches = [(torch.randn(16, 64), torch.randn(16, 64))] * 100
+    batches = [(torch.randn(16, 64), torch.randn(16, 64))] * 20
     for count in (1, 2):
         options = {"step": None, "loss": F.mse_loss}
         epoch = engine_epoch(nn.Sequential(*layers), ["cpu"] * count, batches, count, **options)
         unwatched = patch("dpengine.parallel.generators._HOST", [])(epoch)
-        watched, bare = in_turn([epoch, unwatched], 4 * repeats)
+        watched, bare = in_turn([epoch, unwatched], 30 * repeats)
         ratios = [slow / fast for slow, fast in zip(watched, bare, strict=True)]
         yield f"20 small layers on {count}: time with random streams over without", summary(ratios)
 

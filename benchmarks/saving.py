@@ -42,7 +42,7 @@ def stall(repeats):
     model, hook = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(40))), TimedCheckpoint()
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(StringIO()):
         engine = dp.Engine(model, loss=nn.MSELoss(), run_dir=folder, hooks=[hook])
-        engine.fit([(torch.randn(1, 1024),) * 2], steps=2 * repeats + 1)
+        engine.fit([(torch.randn(1, 1024),) * 2], steps=3 * repeats + 1)
     stalls, copies = hook.stalls[1:], hook.copies[1:]
     yield f"saving {hook.megabytes:.0f} MB: seconds that training waits", summary(stalls)
     yield (

@@ -32,7 +32,7 @@ def speedup(times, baseline):
 def print_table(rows):
     width = max(len(name) for name, _ in rows)
     for name, value in rows:
-        print(f"{name:<{width}}  {value}")
+        print(f"{name:<{width}}  {value}", flush=True)
 
 
 def _wait_for_gpus():

@@ -130,14 +130,15 @@ class Backend:
     get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
     manual_seed = staticmethod(lambda seed: _generators[Backend.current_device()].manual_seed(seed))
     manual_seed_all = staticmethod(lambda seed: [each.manual_seed(seed) for each in _generators])
-    get_rng_state = staticmethod(lambda device=0: _generator(device).get_state())
-    set_rng_state = staticmethod(lambda state, device=0: _generator(device).set_state(state))
+    get_rng_state = staticmethod(lambda device=None: _generator(device).get_state())
+    set_rng_state = staticmethod(lambda state, device=None: _generator(device).set_state(state))
     device = staticmethod(lambda device: _current("device", getattr(device, "index", device), 0))
     stream = staticmethod(lambda stream: _current("stream", stream, "default"))
 
 
 def _generator(device):
-    return _generators[getattr(device, "index", device)]
+    index = getattr(device, "index", device)
+    return _generators[Backend.current_device() if index is None else index]
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def test_training_learns_and_evaluate_agrees_with_tensorboard(trained, synthetic
     assert list(scores) == [*kitti.CLASSES, "mIoU", "accuracy"]
     assert scores["accuracy"] > 0.6
     assert scores["mIoU"] == pytest.approx(logged["val/miou"][-1].value, abs=1e-4)
-    assert scores["road"] == pytest.approx(logged["val/iou/road"][-1].value, abs=1e-4)
+    assert scores["road"] == pytest.approx(logged["val/per_class_iou/road"][-1].value, abs=1e-4)
 
 
 def test_predicted_files_score_as_evaluate_says(trained, synthetic_scans, tmp_path, capsys):

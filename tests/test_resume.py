@@ -98,10 +98,13 @@ LOADERS = {
 @pytest.mark.parametrize("name", LOADERS)
 @pytest.mark.parametrize("step", [1, 3, 5])
 def test_other_loaders(name, step):
-    fit(engine("unbroken"), LOADERS[name]())
+    unbroken, *legs = loaders = [LOADERS[name]() for _ in range(3)]
+    fit(engine("unbroken"), unbroken)
     warns = pytest.warns(RuntimeWarning, match="only if they augment")
     with warns if name == "persistent" else nullcontext():
-        stop_and_resume(LOADERS[name], step)
+        stop_and_resume(legs.pop, step)
+    for loader in loaders:  # left to the garbage collector, persistent workers take seconds to end
+        loader._iterator = None
     assert_same_ending("broken", "unbroken")
 
 

@@ -30,14 +30,14 @@ def test_the_defaults():
     found = {tag: [point.value for point in points] for tag, points in curves("run").items()}
     cross_entropy(reference, labelled()[:2]).backward()
     norm = torch.nn.utils.get_total_norm([each.grad for each in reference.parameters()])
-    assert found["optimizer/grad_norm"][0] == pytest.approx(norm.item())
-    assert found["optimizer/lr"] == pytest.approx([0.05, 0.1, 0.075, 0.025])
-    assert found["optimizer/loss_scale"] == [8] * 4
+    assert found["vitals/grad_norm"][0] == pytest.approx(norm.item())
+    assert found["vitals/lr"] == pytest.approx([0.05, 0.1, 0.075, 0.025])
+    assert found["vitals/loss_scale"] == [8] * 4
     phases = ["data", "replicate", "forward", "backward", "reduce", "optimizer", "hooks"]
-    spent = sum(found[f"time_per_step_ms/{phase}"][-1] for phase in phases)
-    assert 0 < spent <= 1100 / found["throughput/steps_per_second"][-1]
-    assert 0 < found["device_load_percent/replica_1"][-1] <= 100
-    assert found["device_peak_memory_mb/cpu"][-1] > 50
+    spent = sum(found[f"wall_ms/{phase}"][-1] for phase in phases)
+    assert 0 < spent <= 1100 / found["vitals/steps_per_s"][-1]
+    assert 0 < found["workload/busy_1"][-1] <= 100
+    assert found["workload/mb_cpu"][-1] > 50
 
 
 @pytest.mark.filterwarnings("ignore:html5lib")

@@ -40,7 +40,7 @@ class TensorBoard:
             groups = [group for each in state.optimizers for group in each.param_groups]
             suffixes = [f"_{number}" for number in range(len(groups))] if groups[1:] else [""]
             self._rates = {
-                f"optimizer/lr{suffix}": float(group["lr"])
+                f"vitals/lr{suffix}": float(group["lr"])
                 for suffix, group in zip(suffixes, groups, strict=True)
                 if group.get("lr") is not None
             }
@@ -50,9 +50,9 @@ class TensorBoard:
             return
         scalars = self._rates
         if not state.skipped:
-            scalars["optimizer/grad_norm"] = state.grad_norm
+            scalars["vitals/grad_norm"] = state.grad_norm
         if state.loss_scale != 1:
-            scalars["optimizer/loss_scale"] = state.loss_scale
+            scalars["vitals/loss_scale"] = state.loss_scale
         self._vitals.count_step()
         if self._vitals.age >= _VITALS_SECONDS:
             scalars |= self._vitals.read()

@@ -11,7 +11,10 @@ from dpengine.training.state import State
 
 
 class Vitals:
-    """Averages over the steps since the last reading."""
+    """Averages over the steps since the last reading.
+
+    The tags sort after train/ and val/, because TensorBoard opens only its first two groups.
+    """
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -32,17 +35,17 @@ class Vitals:
 
     def _readings(self) -> Iterator[tuple[str, float]]:
         state, seconds = self._state, self.age
-        yield "throughput/steps_per_second", self._steps / seconds
-        yield "throughput/batches_per_second", self._batches / seconds
+        yield "vitals/steps_per_s", self._steps / seconds
+        yield "vitals/batches_per_s", self._batches / seconds
         for activity, total in state.seconds.items():
             spent = total - self._seconds.get(activity, 0)
-            yield f"time_per_step_ms/{activity}", 1000 * spent / self._steps
+            yield f"wall_ms/{activity}", 1000 * spent / self._steps
         for index, device in enumerate(state.devices):
             busy = state.replica_seconds[index] - self._replica_seconds[index]
-            yield f"device_load_percent/replica_{index}", _load(device, 100 * busy / seconds)
+            yield f"workload/busy_{index}", _load(device, 100 * busy / seconds)
         for device in dict.fromkeys(state.devices):
             if (used := _peak_memory(device)) is not None:
-                yield f"device_peak_memory_mb/{str(device).replace(':', '_')}", used / 1e6
+                yield f"workload/mb_{str(device).replace(':', '_')}", used / 1e6
 
     def _restart(self) -> None:
         self._since, self._steps, self._batches = time.perf_counter(), 0, 0

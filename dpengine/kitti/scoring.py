@@ -43,7 +43,7 @@ def accuracy(confusion: Tensor) -> float:
 
 def score_table(scores: Mapping[str, float]) -> str:
     """The scores of an evaluation with `scoring_step`, a class a line."""
-    rows = [(name, scores[f"iou/{name}"]) for name in CLASSES]
+    rows = [(name, scores[f"per_class_iou/{name}"]) for name in CLASSES]
     rows += [("mIoU", scores["miou"]), ("accuracy", scores["accuracy"])]
     lines = [f"{name:<14}{score:.4f}" for name, score in rows]
     rule = "-" * len(lines[0])

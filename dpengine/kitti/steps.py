@@ -32,14 +32,14 @@ def training_step(
 
 
 def scoring_step(model: nn.Module, batch: Batch) -> dict[str, Quantity | Tensor]:
-    """The loss, and the official "miou", "accuracy" and "iou/<class>" over the original points."""
+    """The loss, and over the points the official "miou", "accuracy" and "per_class_iou/<class>"."""
     logits = _logits(model, batch)
     confusion = confusion_matrix(batch["point_labels"], _point_classes(logits, batch))
     return {
         "loss": counted(cross_entropy, logits, batch["labels"]),
         "miou": Sum(confusion, finish=mean_iou),
         "accuracy": Sum(confusion, finish=accuracy),
-        "iou": Sum(confusion, finish=class_iou),
+        "per_class_iou": Sum(confusion, finish=class_iou),
     }
 
 

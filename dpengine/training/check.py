@@ -83,7 +83,9 @@ class _Comparison:
     def conclude(self) -> CheckReport:
         trainable = {name: x for name, x in self._learner.named_parameters() if x.requires_grad}
         unreached = [name.removeprefix("model.") for name in trainable if name not in self._reached]
-        tolerance = max((_TOLERANCES.get(x.dtype.to_real(), 5e-2) for x in trainable.values()), default=0)
+        tolerance = max(
+            (_TOLERANCES.get(x.dtype.to_real(), 5e-2) for x in trainable.values()), default=0
+        )
         findings = diagnosis.Findings(self._report, self._outcomes, unreached, tolerance)
         self._report.problems = dict(findings.problems(self._executor, self._run.batches_per_step))
         return self._report

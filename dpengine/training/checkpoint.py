@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from dpengine.errors import UsageError
-from dpengine.parallel.containers import map_leaves
+from dpengine.parallel.containers import entries, rebuild
 
 FORMAT_VERSION = 1
+
+_CONSTANTS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class DamagedError(UsageError):
@@ -27,15 +29,19 @@ def on_host(contents: Any) -> Any:
     """A copy in host memory that later steps don't change. Tied weights stay tied."""
     copies: dict[object, Tensor] = {}
 
-    def own(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            if (key := _identity(leaf)) not in copies:
-                copies[key] = leaf.detach().to("cpu", copy=True)
+    def own(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if (key := _identity(value)) not in copies:
+                copies[key] = value.detach().to("cpu", copy=True)
             return copies[key]
+        if _CONSTANTS.issuperset(map(type, value if type(value) is tuple else [value])):
+            return value
+        if (inner := entries(value)) is not None:
+            return rebuild(value, {name: own(item) for name, item in inner.items()})
         # A schedule written with numpy makes learning rates that a weights-only load refuses.
-        return leaf.item() if isinstance(leaf, np.generic) else copy.deepcopy(leaf)
+        return value.item() if isinstance(value, np.generic) else copy.deepcopy(value)
 
-    return map_leaves(own, contents)
+    return own(contents)
 
 
 def write(path: Path, contents: Any) -> None:
