@@ -1,5 +1,6 @@
 """The sparse convolution itself: gather, multiply and add up, with its own backward."""
 
+import threading
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dpengine.sparse.kernel_map import KernelMap
+
+_this_thread = threading.local()
 
 
 def convolve(features: Tensor, kernel: Tensor, pairs: KernelMap) -> Tensor:
@@ -19,6 +22,21 @@ def convolve(features: Tensor, kernel: Tensor, pairs: KernelMap) -> Tensor:
     return output
 
 
+def _scratch(like: Tensor, rows: int, columns: int) -> Tensor:
+    """Room for products, until the next call. On the CPU, each thread keeps its own.
+
+    Blocks this large come fresh from the system, page by page, under a lock that threads share.
+    """
+    if not like.is_cpu:
+        return like.new_empty(rows, columns)
+    size = rows * columns * like.itemsize
+    if len(getattr(_this_thread, "memory", ())) <= size:
+        with torch.inference_mode(False):
+            _this_thread.memory = like.new_empty(size + size // 4 + 1, dtype=torch.uint8)
+    memory: Tensor = _this_thread.memory
+    return memory[:size].view(like.dtype).view(rows, columns)
+
+
 class _Convolution(torch.autograd.Function):
     """Keeps only its input for backward. Autograd would keep a gathered copy for every offset."""
 
@@ -27,7 +45,7 @@ class _Convolution(torch.autograd.Function):
         ctx.save_for_backward(features, kernel)
         ctx.set_materialize_grads(False)
         ctx.pairs = pairs
-        products = features.new_empty(sum(pairs.counts), kernel.shape[2])
+        products = _scratch(features, sum(pairs.counts), kernel.shape[2])
         for offset, sources, _, span in pairs.by_offset():
             torch.mm(features.index_select(0, sources), kernel[offset], out=products[span])
         output = pairs.outputs.add_up(products)
@@ -42,7 +60,7 @@ class _Convolution(torch.autograd.Function):
         pairs: KernelMap = ctx.pairs
         grad = grad.contiguous()
         wants_features, wants_kernel, _ = ctx.needs_input_grad
-        products = grad.new_empty(sum(pairs.counts), kernel.shape[1]) if wants_features else None
+        products = _scratch(grad, sum(pairs.counts), kernel.shape[1]) if wants_features else None
         grad_kernel = kernel.new_zeros(kernel.shape) if wants_kernel else None
         for offset, sources, targets, span in pairs.by_offset():
             gathered = grad.index_select(0, targets)
