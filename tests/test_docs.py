@@ -22,6 +22,6 @@ def test_a_program_runs(code):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
-        text = (page.parent / (file or page.name)).read_text("utf-8")
+        text = (page.parent / (file or page.name)).read_text("utf-8", errors="ignore")
         anchors = [title.lower().replace(" ", "-") for title in re.findall(r"#+ (.*)", text)]
         assert not anchor or anchor in anchors
