@@ -77,7 +77,8 @@ class Workers:
     def wait(self) -> None:
         """Until every job has ended. Outside `run`, only an `Abort` can have left any."""
         while self._handed_out:
-            with self._handed_out[-1].unfinished:
+            # Not in one wait: Python would miss a signal that came just before it began.
+            if self._handed_out[-1].has_ended(within=0.1):
                 self._handed_out.pop()
 
     def _hand_out(self, tasks: Sequence["_Task"], devices: Sequence[torch.device]) -> None:
@@ -114,8 +115,9 @@ class _Task:
         self.error: BaseException | None = None
 
     def inherit(self, state: ThreadState) -> None:
-        self.unfinished = threading.Lock()
-        self.unfinished.acquire()
+        self._ended = False
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
         self._state = state
         self._context = contextvars.copy_context()
 
@@ -147,7 +149,11 @@ class _Task:
             self.error = error
             self.crew.abandon()
         finally:
-            self.unfinished.release()
+            self._ended = True
+            self._unfinished.release()
+
+    def has_ended(self, within: float) -> bool:
+        return self._ended or self._unfinished.acquire(timeout=within)
 
 
 def _share(cores: int, index: int, devices: Sequence[torch.device]) -> int:
