@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import dpengine as dp
 from dpengine import sparse
 from dpengine.__main__ import main
-from tests.oracle import assert_close, cloud, collated, engine_for, uneven_clouds
+from tests.oracle import assert_close, cloud, collated, engine_for, uneven_clouds, unsynced
 from tests.test_sparse import FORMS, TINY, check_training, plain_step, with_fixed_statistics
 
 pytestmark = pytest.mark.minkowski
@@ -137,6 +137,7 @@ def test_predictions_are_me_tensors(me):
     assert_close(output.F, model.eval()(x).F)
 
 
+@unsynced
 def test_minkunet_stays_in_fp32_under_autocast_and_keeps_its_share_of_cores(me):
     def step(model, batch):
         before = torch.get_num_threads()
