@@ -7,6 +7,7 @@ what is still queued at a kill is lost. Here every event is handed to the system
 import struct
 import time
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,9 @@ class EventFile:
 
     def add_scalars(self, values: Mapping[str, float], step: int) -> None:
         event = Event(step=step)
+        add = event.summary.value.add
         for tag, value in values.items():
-            event.summary.value.add(tag=tag, simple_value=value)
+            add(tag=tag, simple_value=value)
         self._write(event)
 
     def add(self, summary: Any, step: int) -> None:
@@ -49,10 +51,15 @@ class EventFile:
                 self._write(Event(step=self._first_step, session_log=start))
             event.wall_time = time.time()
             data = event.SerializeToString()
-            self._file.write(_checked(struct.pack("<Q", len(data))) + _checked(data))
+            self._file.write(_header(len(data)) + _checked(data))
         except OSError as error:
             self._has_failed = True
             caution(f"{self._path} can't be written ({error.strerror}). Training goes on without.")
+
+
+@lru_cache(maxsize=64)
+def _header(length: int) -> bytes:
+    return _checked(struct.pack("<Q", length))
 
 
 def _checked(data: bytes) -> bytes:

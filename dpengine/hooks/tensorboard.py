@@ -25,7 +25,7 @@ class TensorBoard:
         self._file: Any = None
 
     def on_fit_start(self, state: State) -> None:
-        self._file = None
+        self._file, self._open_step = None, -1
         if state.run_dir:
             from dpengine.hooks.events import EventFile  # tensorboardX is slow to import
 
@@ -34,12 +34,14 @@ class TensorBoard:
             self._vitals, self._is_introduced = Vitals(state), False
             state.listen(partial(self._write, state))
             state.cleanup.callback(self._file.close)
+            state.cleanup.callback(self._close_step, state)
 
     def on_step_start(self, state: State) -> None:
         if self._file:  # before the scheduler moves on
             groups = [group for each in state.optimizers for group in each.param_groups]
             suffixes = [f"_{number}" for number in range(len(groups))] if groups[1:] else [""]
-            self._rates = {
+            self._open_step = state.step + 1
+            self._scalars = {
                 f"vitals/lr{suffix}": float(group["lr"])
                 for suffix, group in zip(suffixes, groups, strict=True)
                 if group.get("lr") is not None
@@ -48,7 +50,7 @@ class TensorBoard:
     def on_step_end(self, state: State) -> None:
         if not self._file:
             return
-        scalars = self._rates
+        scalars = self._scalars
         if not state.skipped:
             scalars["vitals/grad_norm"] = state.grad_norm
         if state.loss_scale != 1:
@@ -56,7 +58,7 @@ class TensorBoard:
         self._vitals.count_step()
         if self._vitals.age >= _VITALS_SECONDS:
             scalars |= self._vitals.read()
-        self._file.add_scalars(scalars, state.step)
+        self._close_step(state)
         if not self._is_introduced:
             self._is_introduced = True
             self._write(
@@ -81,12 +83,20 @@ class TensorBoard:
         if self._file and self._hyperparameters:
             state.cleanup.callback(self._write_hyperparameters, state)  # after the last validation
 
-    def _write(self, state: State, kind: str, values: Mapping[str, Any]) -> None:
-        from dpengine.hooks import summaries
+    def _close_step(self, state: State) -> None:
+        """A step's numbers so far go out as one event."""
+        if self._open_step == state.step:
+            self._file.add_scalars(self._scalars, state.step)
+        self._open_step = -1
 
-        if kind == "scalars":
+    def _write(self, state: State, kind: str, values: Mapping[str, Any]) -> None:
+        if kind == "scalars" and self._open_step == state.step:
+            self._scalars |= values
+        elif kind == "scalars":
             self._file.add_scalars(values, state.step)
         else:
+            from dpengine.hooks import summaries
+
             for tag, value in values.items():
                 self._add(getattr(summaries, kind)(tag, value), state)
 

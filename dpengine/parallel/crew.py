@@ -160,3 +160,31 @@ class Crew:
         frames = sys._current_frames()
         threads = {index: self._threads.get(index, 0) for index in sorted(self._running)}
         return {index: frames[thread] for index, thread in threads.items() if thread in frames}
+
+
+class Solo(Crew):
+    """A crew of one, which needs no locks: it always has the turn, and meets only itself."""
+
+    def __init__(self, on_turn: Callable[[int], None]) -> None:
+        self.in_turns, self._on_turn = True, on_turn
+        self._running, self._threads = set(), {}
+        self.started, self.seconds = time.perf_counter(), [0.0]
+
+    def serve(self, index: int, job: Callable[[], T]) -> T:
+        outer, _this_thread.seat = seat(), Seat(self, index)
+        self._running, self._threads = {index}, {index: threading.get_ident()}
+        try:
+            self._on_turn(index)
+            return job()
+        finally:
+            _this_thread.seat, self._running = outer, set()
+            self.seconds[index] = time.perf_counter() - self.started
+
+    def meet(self, index: int, key: Any, value: Any, combine: Callable[[dict[int, Any]], T]) -> T:
+        return combine({index: value})
+
+    def stacks(self) -> dict[int, str]:
+        return {index: "".join(format_stack(top, 12)) for index, top in self._tops().items()}
+
+    def abandon(self) -> None:
+        pass

@@ -39,6 +39,8 @@ def differs(one: Any, other: Any, rounding: float = 100) -> Tensor | bool:
     if not one.numel() or one.layout != torch.strided or one.is_quantized:
         return False
     one, other = one.detach(), to_device(other.detach(), one.device)
+    if one.is_cpu and torch.equal(one, other):  # the usual case, and it takes no memory
+        return False
     if not one.is_floating_point():
         return torch.any(one != other)
     # Other thread counts or cards may round differently. Equal infinities give NaN, which passes.

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import random
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,6 +18,10 @@ from dpengine.parallel.thread_state import current_device
 
 States = list[Any]
 """The generators' states, in types that a weights-only load accepts."""
+
+
+_WORDS = 624 * 4
+"""Bytes of the Mersenne Twister's words. In its memory, its place in them follows."""
 
 
 class _Generator(NamedTuple):
@@ -70,8 +75,6 @@ def derive_seed(numbers: Sequence[int]) -> int:
 class _NumpyState:
     """`get_state` is slow, so it is called only when the generator's memory has changed."""
 
-    _BYTES = 624 * 4 + 4  # the Mersenne Twister's words, and its place in them
-
     def __init__(self) -> None:
         self._latest: tuple[bytes, tuple[Any, ...]] | None = None
 
@@ -79,7 +82,7 @@ class _NumpyState:
         source = np.random.mtrand.get_bit_generator()
         if not isinstance(source, np.random.MT19937):
             raise UsageError("numpy's global generator must be its usual MT19937. Leave it so.")
-        memory = ctypes.string_at(source.ctypes.state_address, self._BYTES)
+        memory = ctypes.string_at(source.ctypes.state_address, _WORDS + 4)
         if (latest := self._latest) and latest[0] == memory:
             return latest[1]
         full: Any = np.random.get_state()
@@ -90,9 +93,14 @@ class _NumpyState:
 
 
 def _set_numpy_state(state: Any) -> None:
-    # numpy reads the words one by one, which is ten times as fast from a list as from an array.
-    unpacked: Any = (state[0], memoryview(state[1]).cast("I").tolist(), *state[2:])
-    np.random.set_state(unpacked)
+    name, words, place, has_spare_normal, *_ = state
+    source = np.random.mtrand.get_bit_generator()
+    if has_spare_normal or not isinstance(source, np.random.MT19937) or len(words) != _WORDS:
+        unpacked: Any = (name, np.frombuffer(words, np.uint32), *state[2:])
+        np.random.set_state(unpacked)
+    else:  # `set_state` reads the words one by one
+        ctypes.memmove(source.ctypes.state_address, words + struct.pack("i", place), _WORDS + 4)
+        np.random.mtrand.set_bit_generator(source)  # drops any spare normal number
 
 
 def _generator_of(device: torch.device) -> _Generator:
@@ -106,8 +114,9 @@ def _generator_of(device: torch.device) -> _Generator:
     return _Generator(seed, partial(get_state, device), lambda state: set_state(state, device))
 
 
+_TORCH = torch.default_generator
 _HOST = [
     _Generator(random.seed, random.getstate, random.setstate),
     _Generator(lambda seed: np.random.seed(seed % 2**32), _NumpyState(), _set_numpy_state),
-    _Generator(torch.default_generator.manual_seed, torch.get_rng_state, torch.set_rng_state),
+    _Generator(_TORCH.manual_seed, _TORCH.get_state, _TORCH.set_state),
 ]

@@ -20,6 +20,8 @@ def move(value: Any, device: torch.device) -> Any:
         return batch_type.move(value, device)
     if isinstance(value, Tensor):
         return to_device(value, device)
+    if type(value) in (list, tuple):
+        return type(value)([move(item, device) for item in value])
     if (contents := entries(value)) is not None:
         return rebuild(value, {key: move(item, device) for key, item in contents.items()})
     if callable(getattr(value, "to", None)) and not isinstance(value, nn.Module | type):

@@ -25,6 +25,9 @@ class BatchType:
 
 
 _registered: dict[type | str, BatchType] = {}
+_known: dict[type, BatchType | None] = {}
+"""Answers for the types that every batch is made of."""
+_COMMON = (Tensor, list, tuple, dict, str, int, float)
 
 
 def register_batch_type(cls: type | str, batch_type: BatchType) -> None:
@@ -33,10 +36,16 @@ def register_batch_type(cls: type | str, batch_type: BatchType) -> None:
     A name such as "package.module.Class" registers a class without importing it.
     """
     _registered[cls] = batch_type
+    _known.update({common: _look_up(common) for common in _COMMON})
 
 
 def batch_type_of(value: object) -> BatchType | None:
-    for cls in type(value).__mro__[:-1]:
+    cls = type(value)
+    return _known[cls] if cls in _known else _look_up(cls)
+
+
+def _look_up(subclass: type) -> BatchType | None:
+    for cls in subclass.__mro__[:-1]:
         found = _registered.get(cls) or _registered.get(f"{cls.__module__}.{cls.__qualname__}")
         if found:
             return found

@@ -1,6 +1,7 @@
 """The long-lived replicas behind the Engine."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, compress
 from typing import Generic, TypeVar, cast
 
@@ -15,10 +16,13 @@ from dpengine.parallel.mirror import Mirror
 from dpengine.parallel.norm_layers import Layer, layers_of
 from dpengine.parallel.replicate import allocate
 from dpengine.parallel.snapshot import Snapshot
+from dpengine.parallel.summing import Summing
 from dpengine.parallel.survey import Survey
 from dpengine.parallel.workers import Workers
 
 M = TypeVar("M", bound=nn.Module)
+
+_LARGE_MODEL = 4_000_000
 
 
 class Replicas(Generic[M]):
@@ -37,10 +41,14 @@ class Replicas(Generic[M]):
         """All that the master holds."""
         self.trainable: list[list[Tensor]] = []
         """For each replica, its counterparts of the master's tensors that can have gradients."""
+        self.summing = Summing([[]])
         self.norms: list[Layer] = []
         self.hazard: str | None = None
         self._mirrors: Sequence[Mirror | None] = [None] * (len(devices) - 1)
         self._snapshot: Snapshot | None = None
+        self._unchecked: list[Snapshot] = []
+        """Of the other replicas, where they have run since they were last checked."""
+        self._copies_changed = False
         self._backup: Backup | None = None
         self._written: dict[int, Tensor] | None = None
         self._last_cleared: list[Tensor] = []
@@ -52,7 +60,8 @@ class Replicas(Generic[M]):
         If the master has lazy layers, `trial_calls` of it are made first.
         """
         self.workers.wait()
-        if self._snapshot is None or not self._snapshot.is_current():
+        self.check_copies()
+        if self._copies_changed or self._snapshot is None or not self._snapshot.is_current():
             self._snapshot = self._backup = None
             # Training can't use tensors that an evaluation made in inference mode.
             with torch.inference_mode(False):
@@ -62,6 +71,21 @@ class Replicas(Generic[M]):
         for alias, original in self._aliases:
             alias.data = original  # `original.data = ...` may have given it new storage
         self._broadcast.run()
+        self._unchecked = self._copies
+
+    def check_copies(self) -> None:
+        """Notice what running has changed in the other replicas, for the next `refresh` to undo.
+
+        Done while the devices are still busy, this costs a step nothing.
+        """
+        unchecked, self._unchecked = self._unchecked, []
+        self._copies_changed |= not all(map(Snapshot.is_current, unchecked))
+
+    def training(self) -> AbstractContextManager[None]:
+        """Around many steps. A small model's update gains less from all cores than they cost."""
+        weights = [x for x in self.master.parameters() if not nn.parameter.is_lazy(x)]
+        is_small = sum(weight.numel() for weight in weights) < _LARGE_MODEL
+        return self.workers.caller_as_first(self.devices) if is_small else nullcontext()
 
     def keep_apart(self, written: Iterable[Tensor]) -> None:
         """Name weights that forward writes. From the first call on, the others are shared.
@@ -115,6 +139,7 @@ class Replicas(Generic[M]):
         # Frozen weights too, since a step may thaw them.
         may_train = [x.requires_grad or isinstance(x, nn.Parameter) for x in survey.tensors]
         self.trainable = [list(compress(row, may_train)) for row in [survey.tensors, *rows]]
+        self.summing = Summing(self.trainable)
         in_lists = [[x, *(mirror.copy_of(x) for mirror in mirrors)] for x in survey.modules]
         self.norms = layers_of(self.modules, in_lists)
         self.hazard = hazard_in(survey) if mirrors else None
@@ -128,7 +153,9 @@ class Replicas(Generic[M]):
         for value in copies:
             if isinstance(value, nn.RNNBase):
                 value.flatten_parameters()  # cuDNN wants them in one block
-        self._snapshot = Snapshot([*survey.private.values(), *copies])
+        self._copies = [Snapshot(mirror.objects) for mirror in mirrors]
+        self._copies_changed = False
+        self._snapshot = Snapshot(survey.private.values())
 
 
 def _as_leaf(tensor: Tensor, original: Tensor) -> Tensor:

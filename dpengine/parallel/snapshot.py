@@ -39,24 +39,28 @@ class Snapshot:
                 self._slots += [(slot, value) for slot in slots(cls)]
         # Most are empty hook tables, for which the length says it all.
         self._filled = [container for container in self._containers if container]
-        self._dicts = [container for container in self._filled if isinstance(container, dict)]
-        self._lengths = list(map(len, self._containers))
+        self._empty = [container for container in self._containers if not container]
+        self._values = [dict.values(each) for each in self._filled if isinstance(each, dict)]
+        self._lengths = list(map(len, self._filled))
         self._descriptions = list(map(_describe, self._tensors))
         self._contents = list(self._read_contents())
         self._script_contents = self._read_scripts()
 
     def is_current(self) -> bool:
         return (
-            self._lengths == list(map(len, self._containers))
+            not any(self._empty)
+            and self._lengths == list(map(len, self._filled))
             and all(map(is_, self._contents, self._read_contents()))
             and self._descriptions == list(map(_describe, self._tensors))
-            and self._script_contents == self._read_scripts()
+            and (not self._scripts or self._script_contents == self._read_scripts())
         )
 
     def restore(self, tensors_only: bool) -> None:
         """Put back into the containers what they held, or just the tensors that dicts held."""
         contents = iter(self._contents)
-        lengths = zip(self._containers, self._lengths, strict=True)
+        for container in [] if tensors_only else self._empty:
+            container.clear()
+        lengths = zip(self._filled, self._lengths, strict=True)
         held = [(container, list(islice(contents, length))) for container, length in lengths]
         for container, items in held:
             if isinstance(container, dict):
@@ -78,6 +82,6 @@ class Snapshot:
     def _read_contents(self) -> Iterable[Any]:
         return chain(
             chain.from_iterable(self._filled),
-            chain.from_iterable(map(dict.values, self._dicts)),
+            chain.from_iterable(self._values),
             starmap(slot_value, self._slots),
         )

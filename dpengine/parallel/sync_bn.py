@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from dpengine.errors import InexactWarning, UsageError
 from dpengine.parallel.crew import Seat, seat
+from dpengine.parallel.devices import CPU
 from dpengine.parallel.norm_layers import Layer, forwards_replaced
 from dpengine.parallel.normalize import Normalize, moments, pooled, rows_of
 from dpengine.parallel.transfer import to_device
@@ -77,7 +78,7 @@ class SyncedRound:
 
     def handles(self, replica: int) -> list[Tensor]:
         """What this replica's backward must start from, besides its loss."""
-        return list(self._handles[replica].values())
+        return list(self._handles[replica].values()) if self._layers else []
 
     def ambiguous(self) -> list[str]:
         """Layers that replicas called different numbers of times: their calls may be mispaired."""
@@ -175,6 +176,10 @@ class SyncedRound:
         self._handles[here.replica].pop(pool, None)
         own = None if sums is None else to_device(sums, self._hub)
         return here.crew.meet(here.replica, (-1, -pool.number), own, combine)
+
+
+UNSYNCED = SyncedRound((), CPU, set())
+"""For any round without synced layers."""
 
 
 def _track(pool: _Pool, call: _Call) -> None:

@@ -1,23 +1,20 @@
 """The settings that torch keeps per thread, carried from a caller into a worker."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import overrides
 from torch.utils import _python_dispatch as dispatch
 
+from dpengine.parallel.devices import CPU
 
-@contextmanager
-def current_device(device: torch.device) -> Iterator[None]:
+
+def current_device(device: torch.device) -> AbstractContextManager[Any]:
     """Make `device` this thread's current one, for code that says just "cuda"."""
-    module = getattr(torch, device.type)
-    if hasattr(module, "device"):
-        with module.device(device.index):
-            yield
-    else:
-        yield
+    module = None if device == CPU else getattr(torch, device.type)
+    return module.device(device.index) if module and hasattr(module, "device") else nullcontext()
 
 
 class ThreadState:

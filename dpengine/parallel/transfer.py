@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import reduce as fold
 from typing import Any
 
 import torch
@@ -48,6 +49,8 @@ class Broadcast:
             ]
 
     def run(self) -> None:
+        if not self._coalesced and not self._copies:
+            return
         with torch.no_grad():
             for columns in self._coalesced.values():
                 cuda.broadcast(list(zip(*columns, strict=True)))
@@ -64,38 +67,48 @@ def reduce(
     None adds nothing, and a list of only None sums to None: an optimizer leaves such a parameter
     alone, whereas a zero gradient would let weight decay move it.
     """
-    coalesced: _Columns = defaultdict(list)
+    alike: dict[object, list[list[Tensor]]] = defaultdict(list)
     sums: list[Tensor | None] = []
     with torch.no_grad():
         for its_addends, destination in zip(addends, destinations, strict=True):
-            subtotals: dict[torch.device, Tensor] = {}
-            for addend in its_addends:
-                if addend is not None:
-                    subtotals[addend.device] = _add(subtotals.get(addend.device), addend)
-            if not subtotals:
+            column = [addend for addend in its_addends if addend is not None]
+            if not column:
                 sums.append(None)
-                continue
-            nearest = destination if destination in subtotals else next(iter(subtotals))
-            total = to_device(subtotals.pop(nearest), destination)
-            column = [total, *subtotals.values()]
-            if subtotals and _can_coalesce(column):
-                coalesced[destination, *subtotals].append(column)
+            elif any(addend.is_sparse for addend in column):
+                sums.append(fold(_add, (to_device(addend, destination) for addend in column)))
             else:
-                for subtotal in subtotals.values():
-                    total = _add(total, to_device(subtotal, destination))
-            sums.append(total)
-        for columns in coalesced.values():
-            cuda.reduce(list(zip(*columns, strict=True)))
+                column.sort(key=lambda addend: addend.device != destination)
+                column[0] = to_device(column[0], destination)
+                alike[tuple(addend.device for addend in column)].append(column)
+                sums.append(column[0])
+    for columns in alike.values():
+        add_rows(list(zip(*columns, strict=True)))
     return sums
+
+
+@torch.no_grad()
+def add_rows(rows: cuda.Rows) -> None:
+    """Sum matching lists of dense tensors, each on one device, into the first. Overwrites them."""
+    on_device: dict[torch.device, list[Tensor]] = {}
+    for row in rows:
+        if (device := row[0].device) in on_device:
+            torch._foreach_add_(on_device[device], list(row))
+        else:
+            on_device[device] = list(row)
+    totals, *others = subtotals = list(on_device.values())
+    if others and _can_coalesce([row[0] for row in subtotals]):
+        cuda.reduce([[tensor for tensor in row if tensor.numel()] for row in subtotals])
+    else:
+        for row in others:
+            for total, addend in zip(totals, row, strict=True):
+                total.add_(to_device(addend, total.device))
 
 
 def _can_coalesce(column: Sequence[Tensor]) -> bool:
     return cuda.can_coalesce(column) and peers.are_direct(tuple(x.device for x in column))
 
 
-def _add(total: Tensor | None, addend: Tensor) -> Tensor:
-    if total is None:
-        return addend
+def _add(total: Tensor, addend: Tensor) -> Tensor:
     if total.is_sparse and not addend.is_sparse:
         return addend.add_(total)
     return total.add_(addend)
@@ -106,22 +119,24 @@ def read(values: Sequence[Any], via: torch.device) -> list[Any]:
 
     0-d tensors become Python numbers, other tensors CPU tensors; anything else passes through.
     """
+    if all(not isinstance(value, Tensor) or value.is_cpu for value in values):
+        return _as_numbers(values)
     results = list(values)
     remote = {
         index: value.detach()
         for index, value in enumerate(values)
         if isinstance(value, Tensor) and not value.is_cpu
     }
-    if remote:
-        # As bytes, tensors of any dtypes join without losing a digit.
-        parts = [to_device(_as_bytes(value), via) for value in remote.values()]
-        chunks = torch.cat(parts).cpu().split([len(part) for part in parts])
-        for (index, value), chunk in zip(remote.items(), chunks, strict=True):
-            results[index] = chunk.clone().view(value.dtype).view(value.shape)
-    return [
-        value.item() if isinstance(value, Tensor) and value.ndim == 0 else value
-        for value in results
-    ]
+    # As bytes, tensors of any dtypes join without losing a digit.
+    parts = [to_device(_as_bytes(value), via) for value in remote.values()]
+    chunks = torch.cat(parts).cpu().split([len(part) for part in parts])
+    for (index, value), chunk in zip(remote.items(), chunks, strict=True):
+        results[index] = chunk.clone().view(value.dtype).view(value.shape)
+    return _as_numbers(results)
+
+
+def _as_numbers(values: Sequence[Any]) -> list[Any]:
+    return [x.item() if isinstance(x, Tensor) and x.ndim == 0 else x for x in values]
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """Whether replicas run side by side or in turns, and whose random numbers each one draws."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import TypeVar
 
 import torch
 
-from dpengine.parallel.crew import Choice, Crew
+from dpengine.parallel.crew import Choice, Crew, Solo
 from dpengine.parallel.generators import Generators, States, same_states
 from dpengine.parallel.workers import Workers
 
@@ -70,32 +71,35 @@ class Turns:
         self._all_cores = all_cores
         self._required = forced or habits.draws or len(seeds) == 1 or is_debugging()
         self._in_turns = self._required or not habits.has_run
-        self._shared = Generators(device for device in devices if devices.count(device) > 1)
+        self._shared, self._own = _generators_of(tuple(devices))
         self._watching = len(devices) > 1 and not habits.draws
         self._at_start = self._expected = self._shared.capture()
         self._holder: int | None = None
         self._paused: dict[int, States] = {}
-        self._exit = ExitStack()
+        self._borrowed: list[tuple[Generators, States]] = []
         self.raced = False
         """Whether jobs drew from a shared generator while they ran side by side."""
 
     def __enter__(self) -> "Turns":
-        for device, seed in zip(self._devices, self._seeds, strict=False):
-            if device.type != "cpu" and self._devices.count(device) == 1:
-                own = Generators([device], host=False)
-                self._exit.enter_context(own.borrowed())
-                own.seed(seed)
+        for index, own in self._own.items():
+            if index < len(self._seeds):
+                self._borrowed.append((own, own.capture()))
+                own.seed(self._seeds[index])
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         if self._holder is not None or self.raced or error_type:
             self._shared.restore(self._at_start)
-        self._exit.close()
+        for own, states in self._borrowed:
+            own.restore(states)
 
     def run(self, jobs: Sequence[Callable[[], T]], choose: Choice = min) -> list[T]:
-        impatient = self._in_turns and not self._required
-        timeout = None if is_debugging() else MEETING_TIMEOUT_SECONDS
-        crew = Crew(len(jobs), self._in_turns, self._hand_over, choose, impatient, timeout)
+        if len(self._devices) == 1:
+            crew: Crew = Solo(self._hand_over)
+        else:
+            impatient = self._in_turns and not self._required
+            timeout = None if is_debugging() else MEETING_TIMEOUT_SECONDS
+            crew = Crew(len(jobs), self._in_turns, self._hand_over, choose, impatient, timeout)
         results = self._workers.run(jobs, self._devices, crew, self._all_cores)
         if self._watching:
             self._inspect()
@@ -123,3 +127,11 @@ class Turns:
         if self._watching and not same_states(states, self._expected):
             self._habits.draws = True
         return states
+
+
+@lru_cache(maxsize=64)
+def _generators_of(devices: tuple[torch.device, ...]) -> tuple[Generators, dict[int, Generators]]:
+    """Those that replicas share, and those that a replica has to itself."""
+    shared = Generators(device for device in devices if devices.count(device) > 1)
+    alone = [i for i, x in enumerate(devices) if x.type != "cpu" and devices.count(x) == 1]
+    return shared, {index: Generators([devices[index]], host=False) for index in alone}

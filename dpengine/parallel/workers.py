@@ -5,7 +5,10 @@ import os
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from operator import attrgetter
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -17,18 +20,21 @@ from dpengine.parallel.thread_state import ThreadState, current_device
 
 T = TypeVar("T")
 
+_set_cores = attrgetter("set_cores")
+
 
 class Workers:
     """Runs job i with device i current, always on the same thread. For one caller at a time.
 
     CPU replicas divide the caller's intra-op threads among them. The caller itself runs the first
-    job unless that would mean changing its thread count, which is too slow to do every step.
+    job unless that would mean changing its thread count, which empties oneDNN's caches.
     """
 
     def __init__(self) -> None:
         self._inboxes: dict[int, SimpleQueue[_Task | None]] = {}
         self._pid = os.getpid()
         self._handed_out: list[_Task] = []
+        self._cores: int | None = None
         self.crew: Crew | None = None
         """The one at work."""
         self.seconds: dict[int, float] = defaultdict(float)
@@ -47,15 +53,15 @@ class Workers:
         Devices beyond the last job stay idle, and keep their share of the cores. Jobs that take
         turns may have `all_cores`.
         """
-        cores, crew = torch.get_num_threads(), crew or Crew(len(jobs))
-        tasks = [
-            _Task(job, crew, i, devices[i], cores if all_cores else _share(cores, i, devices))
-            for i, job in enumerate(jobs)
-        ]
-        own = tasks[0] if tasks and tasks[0].cores == cores else None
+        threads, crew = torch.get_num_threads(), crew or Crew(len(jobs))
+        cores = self._cores or threads
+        shares = [cores] * len(jobs) if all_cores else _shares(cores, tuple(devices))
+        tasks = [_Task(job, crew, i, devices[i], shares[i]) for i, job in enumerate(jobs)]
+        own = tasks[0] if tasks and shares[0] == threads else None
         self.crew = crew
         try:
-            self._hand_out([task for task in tasks if task is not own], devices)
+            if others := tasks[1:] if own else tasks:
+                self._hand_out(others, devices)
             if own:
                 own.run()
             self.wait()
@@ -67,12 +73,28 @@ class Workers:
         finally:
             self.crew = None
             # Setting a worker's count also sets the default for threads yet to start.
-            if torch.get_num_threads() != cores or any(task.set_cores for task in tasks):
-                torch.set_num_threads(cores)
+            if torch.get_num_threads() != threads or any(map(_set_cores, tasks)):
+                torch.set_num_threads(threads)
         results = _results(tasks)
         for index, seconds in enumerate(crew.seconds):
             self.seconds[index] += seconds
         return results
+
+    @contextmanager
+    def caller_as_first(self, devices: Sequence[torch.device]) -> Iterator[None]:
+        """Inside, the caller has just the first CPU replica's share of the cores, and runs its job.
+
+        After parallel work, OpenMP's idle threads spin for milliseconds on the replicas' cores.
+        """
+        self._cores = cores = torch.get_num_threads()
+        try:
+            if (share := _shares(cores, tuple(devices))[0]) != cores:
+                torch.set_num_threads(share)
+            yield
+        finally:
+            self._cores = None
+            if torch.get_num_threads() != cores:
+                torch.set_num_threads(cores)
 
     def wait(self) -> None:
         """Until every job has ended. Outside `run`, only an `Abort` can have left any."""
@@ -82,8 +104,6 @@ class Workers:
                 self._handed_out.pop()
 
     def _hand_out(self, tasks: Sequence["_Task"], devices: Sequence[torch.device]) -> None:
-        if not tasks:
-            return
         state = ThreadState(devices)
         for task in tasks:
             inbox = self._inbox(task.index)
@@ -156,6 +176,11 @@ class _Task:
         return self._ended or self._unfinished.acquire(timeout=within)
 
 
+@lru_cache(maxsize=64)
+def _shares(cores: int, devices: tuple[torch.device, ...]) -> list[int]:
+    return [_share(cores, index, devices) for index in range(len(devices))]
+
+
 def _share(cores: int, index: int, devices: Sequence[torch.device]) -> int:
     if devices[index].type != "cpu":
         return cores
@@ -164,9 +189,10 @@ def _share(cores: int, index: int, devices: Sequence[torch.device]) -> int:
 
 
 def _results(tasks: Sequence[_Task]) -> list[Any]:
-    failed = next((task for task in tasks if task.error is not None), None)
-    if failed is None:
-        return [task.result for task in tasks]
+    results = [task.result for task in tasks if task.error is None]
+    if len(results) == len(tasks):
+        return results
+    failed = next(task for task in tasks if task.error is not None)
     try:
         assert failed.error is not None
         failed.error.add_note(f"Raised by replica {failed.index} on {failed.device}.")

@@ -1,6 +1,7 @@
 """One round of a training step: forward, weighing the losses, and backward on every replica."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +12,6 @@ from dpengine.parallel.containers import map_leaves
 from dpengine.parallel.devices import CPU
 from dpengine.parallel.move import detached, move
 from dpengine.parallel.scatter import Shard
-from dpengine.parallel.summing import gradients_of, separate
 from dpengine.training.executor import Executor
 from dpengine.training.quantity import Quantity
 from dpengine.training.report import Report, report_of, require_loss
@@ -44,7 +44,7 @@ class Accumulation:
     ) -> None:
         self._replicas = replicas = executor.replicas
         self._stopwatch, self._request = executor.stopwatch, request
-        self._look_for_strays = look_for_strays
+        self._look_for_strays, self._rounds_left = look_for_strays, rounds
         self.outputs: list[Any] = []
         self.tally = Tally(replicas.devices[0])
         self.weighting = Weighting(rounds, replicas.devices[0])
@@ -84,7 +84,15 @@ class Accumulation:
             shrink = 1
         own = [[*roots, *gathering.gradients(index)] for index, roots in enumerate(own)]
         handles = [round_.handles(index) if any(own) else [] for index in range(busy)]
-        round_.run([partial(self._backward, i, shrink, own[i], handles[i]) for i in range(busy)])
+        jobs = [partial(self._backward, i, shrink, own[i], handles[i]) for i in range(busy)]
+        self._rounds_left -= 1
+        early = self._replicas.summing.early
+        with (
+            early.during_backward(busy)
+            if early and busy > 1 and not self._rounds_left
+            else nullcontext()
+        ):
+            round_.run(jobs)
         self._stopwatch.lap("backward")
 
     def _digest(self, output: Any, shard: Shard) -> tuple[Report, Any]:
@@ -100,21 +108,21 @@ class Accumulation:
     def _backward(
         self, index: int, shrink: float, roots: _Roots, handles: Sequence[Tensor] = ()
     ) -> None:
-        if shrink != 1 and (grads := gradients_of(self._replicas.trainable[index])):
+        if shrink != 1 and (grads := self._replicas.summing.gradients(index)):
             torch._foreach_mul_(grads, shrink)
         if self._look_for_strays:
             require_own_parameters([value for value, _ in roots], self._replicas, [index])
         _backward_from([*roots, *((handle, handle.detach()) for handle in handles)])
-        separate(self._replicas.trainable[index])
+        self._replicas.summing.separate(index)
 
     def _backward_whole(self, roots: _Roots) -> None:
+        everyone = range(len(self._replicas.devices))
         if self._look_for_strays:
-            everyone = range(len(self._replicas.devices))
             require_own_parameters([value for value, _ in roots], self._replicas, everyone)
         # The function may have used a part of its replica's graph that other terms need too.
         _backward_from(roots, retain_graph=True)
-        for own in self._replicas.trainable:
-            separate(own)
+        for index in everyone:
+            self._replicas.summing.separate(index)
 
 
 def _backward_from(roots: _Roots, retain_graph: bool = False) -> None:

@@ -18,7 +18,7 @@ from dpengine.parallel.move import cloned, move
 from dpengine.parallel.norm_layers import Layer
 from dpengine.parallel.replicas import Replicas
 from dpengine.parallel.scatter import Shard, split
-from dpengine.parallel.sync_bn import Precedence, SyncedRound, watching_for_unsynced
+from dpengine.parallel.sync_bn import UNSYNCED, Precedence, SyncedRound, watching_for_unsynced
 from dpengine.parallel.turns import Habits, Turns
 from dpengine.training.console import caution
 from dpengine.training.precision import Precision
@@ -73,7 +73,7 @@ class Executor:
 
     def hazard(self, step: LearnerStep) -> str | None:
         """Why the replicas must always take turns at this step, if they must."""
-        is_compiled = hazards.is_compiled(step) and len(self.replicas.devices) > 1
+        is_compiled = len(self.replicas.devices) > 1 and hazards.is_compiled(step)
         return hazards.COMPILED if is_compiled else self.replicas.hazard
 
     def is_synced(self, layer: Layer) -> bool:
@@ -105,13 +105,18 @@ class Executor:
                 "A forward hook can write to an object outside the model, and synced BatchNorm "
                 "interleaves the replicas. If the loss reads that object, move it into the model."
             )
-        synced = SyncedRound(layers, replicas.devices[0], self._precedence)
+        synced = SyncedRound(layers, replicas.devices[0], self._precedence) if layers else UNSYNCED
         call = partial(self._call, step, habits)
         if self.sync_bn and len(shards) > 1 and not habits.has_run and hazard != hazards.COMPILED:
             call = partial(self._call_watched, call)
+        round_ = Round(shards, replicas.devices, call, self._autocast, turns, synced)
+        if not layers:
+            with turns:
+                yield round_
+            return
         try:
             with turns, synced.installed(hazard == hazards.COMPILED):
-                yield Round(shards, replicas.devices, call, self._autocast, turns, synced)
+                yield round_
             for name in synced.ambiguous():
                 self.warn(
                     f"Replicas call {name} different numbers of times. Its nth calls are synced "

@@ -1,19 +1,31 @@
 """Noticing infinities and NaNs before they reach the weights, and finding where they began."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 
 from dpengine.parallel.containers import leaves
 from dpengine.parallel.move import move
 
+_SMALL = 2**13
+
 
 def size_of(tensors: Iterable[Tensor]) -> Tensor | float:
     """Their joint norm, left on the device. If it is finite then so is every value."""
-    values = list(map(_values, tensors))
-    return torch.nn.utils.get_total_norm(values) if values else 0.0
+    values = [_values(x) if x.is_sparse else x for x in tensors]
+    if not values:
+        return 0.0
+    if not all(x.is_cpu for x in values):
+        return torch.nn.utils.get_total_norm(values)
+    # On the CPU, each norm has a fixed cost that joining the small tensors saves.
+    parts = [x for x in values if x.numel() > _SMALL]
+    if len(parts) < len(values):
+        parts.append(_flatten_dense_tensors([x for x in values if x.numel() <= _SMALL]))
+    return math.hypot(*map(torch.linalg.vector_norm, parts))
 
 
 def are_finite(value: Any) -> bool:
@@ -30,13 +42,13 @@ def blame(
     losses: Sequence[tuple[int, Any]],
     gradients: Sequence[Sequence[Tensor]],
 ) -> list[int]:
-    """The replicas at fault, by the earliest sign. `gradients` are those of replicas 1 and on."""
+    """The replicas that show the earliest sign, if any. `gradients` are of replicas 1 and on."""
     suspects = {replica for replica, loss in losses if not are_finite(loss)}
     suspects = suspects or {i for i, own in enumerate(gradients, 1) if not are_finite(own)}
     # Synced BatchNorm spreads the fault to all, and a mask may be infinite on purpose.
     cpu = torch.device("cpu")
     bad_input = {replica for replica, batch in batches if not are_finite(move(batch, cpu))}
-    return sorted(suspects & bad_input or suspects or bad_input or {0})
+    return sorted(suspects & bad_input or suspects or bad_input)
 
 
 def _values(tensor: Tensor) -> Tensor:

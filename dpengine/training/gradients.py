@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,7 +14,6 @@ from dpengine.parallel import hazards
 from dpengine.parallel.norm_layers import Layer
 from dpengine.parallel.running_stats import merging_statistics
 from dpengine.parallel.scatter import Shard
-from dpengine.parallel.summing import gradients_of, summing
 from dpengine.parallel.turns import Rerun
 from dpengine.training import audit, finite, memory
 from dpengine.training.accumulation import Accumulation, Request
@@ -106,8 +106,8 @@ class Gradients:
         unsynced = [layer for layer in self._merged_norms() if not executor.is_synced(layer)]
         with (
             torch.enable_grad(),
-            summing(replicas.trainable, request.loss_scale) as shares,
-            merging_statistics(unsynced),
+            replicas.summing.step(request.loss_scale) as shares,
+            merging_statistics(unsynced) if unsynced else nullcontext(),
         ):
             for number, shards in enumerate(rounds):
                 first = (*request.place, number * len(replicas.devices))
@@ -128,10 +128,11 @@ class Gradients:
         inspection: audit.Audit | None,
     ) -> Outcome:
         """Reads all that the host needs from the devices, in one go."""
-        grads = gradients_of(self._replicas.trainable[0])
+        grads = self._replicas.summing.gradients(0)
         statistics = [x.master.running_var for x in self._replicas.norms if x.tracks_statistics]
         flags = inspection.flags(range(min(map(len, rounds)))) if inspection else []
-        sizes = [finite.size_of(grads), finite.size_of(statistics)]
+        sizes = [finite.size_of(grads), finite.size_of(statistics) if statistics else 0.0]
+        self._replicas.check_copies()
         norm, spread, *flags = total.tally.flush([*sizes, *flags])
         values, counted = total.tally.results(), bool(total.losses)
         outcome = Outcome(rounds, total.weighting, values, total.outputs, counted, norm)
@@ -141,7 +142,9 @@ class Gradients:
             outcome.diverged = inspection.conclude(flags) if inspection else []
         else:
             inputs = [(i, shard.batch) for shards in rounds for i, shard in enumerate(shards)]
-            outcome.not_finite = finite.blame(inputs, total.losses, shares)
+            # Gradients that were summed early no longer tell whose fault it was.
+            others = range(len(shares) + 1) if self._replicas.summing.early else [0]
+            outcome.not_finite = finite.blame(inputs, total.losses, shares) or list(others)
             outcome.overflowed = finite.are_finite([loss, statistics])
             self._undo(inspection)
         self._executor.stopwatch.lap("reduce")

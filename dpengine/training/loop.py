@@ -61,7 +61,8 @@ class Fit:
             self._announce()
         interruption = Interruption()
         state = State(run, interruption, val_loader, self._steps_per_epoch, self._total_steps)
-        with interruption.deferred(), run.own_randomness(), state.cleanup:
+        replicas = run.executor.replicas
+        with interruption.deferred(), run.own_randomness(), replicas.training(), state.cleanup:
             try:
                 self._loop(state)
             except BaseException as error:

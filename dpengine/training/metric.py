@@ -33,6 +33,9 @@ class Metrics:
         self._objects: dict[str, Any] = {}
         self._waiting: list[tuple[str, Deferred]] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._objects or self._waiting)
+
     def add(self, name: str, update: Deferred) -> None:
         self._waiting.append((name, update))
 

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from dpengine.errors import UsageError
 from dpengine.training.console import say
+from dpengine.training.finite import size_of
 from dpengine.training.strays import from_outside
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -146,8 +147,11 @@ class Optimization:
                 parameter.grad = parameter.grad.coalesce()
         grads = [p.grad.values() if p.grad.is_sparse else p.grad for p in parameters]
         if grads:
-            norm = nn.utils.get_total_norm(grads)
-            torch._foreach_mul_(grads, (limit / (norm + 1e-6)).clamp(max=1))
+            factor = limit / (size_of(grads) + 1e-6)
+            if isinstance(factor, torch.Tensor):  # reading it would wait for the device
+                torch._foreach_mul_(grads, factor.clamp(max=1))
+            elif not factor >= 1:
+                torch._foreach_mul_(grads, factor)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]

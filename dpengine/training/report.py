@@ -23,6 +23,8 @@ def report_of(output: Any, weight: float) -> Report:
 
     Logits and other large outputs are dropped here, so they never leave their device.
     """
+    if type(output) is Tensor and not output.ndim:
+        return {"loss": Quantity([Term("tensor", output, weight)])}
     report = {}
     for name, value in _named(output):
         if name == "loss" and isinstance(value, Tensor) and value.numel() == 1 and value.ndim:

@@ -50,27 +50,25 @@ class Round:
 
     def forward(self, digest: Callable[[Any, Shard], T]) -> list[T]:
         """On each replica's thread: move its shard, call the step, and `digest` the output."""
-
-        def job(index: int, shard: Shard) -> T:
-            return digest(self._call(index, shard), shard)
-
-        return self.run([partial(job, *numbered) for numbered in enumerate(self.shards)])
+        return self.run([partial(self._forward, digest, i) for i in range(len(self.shards))])
 
     def gather(self, reports: Sequence[Report]) -> Gathering:
         """Compute the reports' whole-batch terms, in place."""
         gathering = Gathering(reports)
-
-        def job(device: torch.device) -> None:
-            with self._autocast(device):
-                gathering.resolve(device)
-
-        if gathering.host is not None:
-            self.run_on(gathering.host, partial(job, self._devices[gathering.host]))
+        if (host := gathering.host) is not None:
+            self.run_on(host, partial(self._resolve, gathering, self._devices[host]))
         return gathering
 
     def handles(self, replica: int) -> list[Tensor]:
         """Where the replica's backward must start, for the sake of other replicas' losses."""
         return self._synced.handles(replica)
+
+    def _resolve(self, gathering: Gathering, device: torch.device) -> None:
+        with self._autocast(device):
+            gathering.resolve(device)
+
+    def _forward(self, digest: Callable[[Any, Shard], T], index: int) -> T:
+        return digest(self._call(index, self.shards[index]), self.shards[index])
 
 
 def _on_this_thread(job: Callable[[], T]) -> T:

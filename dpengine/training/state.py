@@ -18,6 +18,8 @@ from dpengine.training.run import Run
 from dpengine.training.signals import Interruption
 from dpengine.training.steps import Step
 
+_NUMBERS = (float, Real)  # the first is only there to be quick
+
 
 class Saved(NamedTuple):
     """A checkpoint that is safely on disk."""
@@ -118,8 +120,9 @@ class State:
 
     def log_all(self, prefix: str, values: Mapping[str, Any]) -> None:
         """Log those values that are numbers, as `prefix/name`."""
-        numbers = {name: value for name, value in values.items() if isinstance(value, Real)}
-        self._log_numbers({f"{prefix}/{name}": float(value) for name, value in numbers.items()})
+        self._log_numbers(
+            {f"{prefix}/{name}": float(x) for name, x in values.items() if isinstance(x, _NUMBERS)}
+        )
 
     def log_image(self, tag: str, image: Any) -> None:
         """Of shape (H, W), (3, H, W) or (H, W, 3): integers up to 255, or floats up to 1."""

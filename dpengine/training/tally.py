@@ -79,7 +79,8 @@ class Tally:
 
     def results(self) -> dict[str, Any]:
         """Python numbers, or CPU tensors where not scalar. What counted nothing is left out."""
-        self.flush()
+        if self._unread:
+            self.flush()
         results: dict[str, Any] = {}
         for name, totals in self._totals.items():
             if parts := [total.result() for total in totals if total.count]:
@@ -89,12 +90,16 @@ class Tally:
 
     def scores(self) -> dict[str, Any]:
         """What the metrics make of their updates."""
+        if not self.metrics:
+            return {}
         named = self.metrics.results().items()
         return dict(pair for name, score in named for pair in _flatten(name, score))
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
+    if isinstance(value, float):
+        yield name, float(value)
+    elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from _flatten(f"{name}/{key}", item)
     elif isinstance(value, Tensor | np.ndarray | np.generic) and value.ndim == 0:
