@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 import dpengine as dp
 from dpengine import sparse
+from dpengine.sparse import convolution, route
 from tests.oracle import (
     assert_close,
     assert_same_weights,
@@ -50,6 +51,20 @@ def two_clouds(points=400):
     return sparse.SparseTensor(features.requires_grad_(), coordinates)
 
 
+@pytest.fixture(params=["narrow", "wide", "narrow in parts", "wide in parts"])
+def _every_path(request, monkeypatch):
+    """Send small layers down the paths of large ones. GPUs take the narrow one."""
+    if "wide" in request.param:
+        monkeypatch.setattr(convolution, "NARROW", 0)
+    if "parts" in request.param:
+        monkeypatch.setattr(route, "TILE", 24)
+        monkeypatch.setattr(convolution, "CPU_BYTES", 2**18 if "narrow" in request.param else 1)
+
+
+every_path = pytest.mark.usefixtures("_every_path")
+
+
+@every_path
 @pytest.mark.parametrize("points", [2, 400])
 @pytest.mark.parametrize(
     ("size", "stride", "dilation"),
@@ -81,6 +96,7 @@ def test_convolution_is_conv3d_on_occupied_cells(points, size, stride, dilation)
     assert_same_function(y.F, full.movedim(1, 4)[cells(y)], [x.F, layer.kernel, layer.bias])
 
 
+@every_path
 def test_transposed_convolution_is_conv_transpose3d_on_the_finer_cells():
     x = two_clouds()
     coarse = sparse.Convolution(2, 4, 2, stride=2).double()(x)
@@ -100,6 +116,7 @@ def test_backward_keeps_only_the_input_and_the_kernel():
     assert saved == [x.F.shape, layer.kernel.shape]
 
 
+@every_path
 def test_autocast_computes_in_bf16_and_keeps_fp32_gradients():
     coordinates, features, _ = collated([cloud(300)])
     x, results = sparse.SparseTensor(features.float(), coordinates), []
@@ -123,6 +140,7 @@ def test_duplicates_are_merged_and_rows_keep_their_order():
     assert torch.equal(output[0], output[2])
 
 
+@every_path
 def test_an_empty_cloud_passes_through():
     model = sparse.MinkUNet(2, 3, TINY).eval()
     assert model(torch.ones(0, 2), torch.ones(0, 4, dtype=torch.int32)).shape == (0, 3)

@@ -1,6 +1,5 @@
 """The sparse convolution itself: gather, multiply and add up, with its own backward."""
 
-import threading
 from typing import Any
 
 import torch
@@ -8,70 +7,85 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dpengine.sparse.kernel_map import KernelMap
+from dpengine.sparse.products import Results, all_at_once, run_by_run
+from dpengine.sparse.route import BLOCK, Route
 
-_this_thread = threading.local()
+CPU_BYTES, DEVICE_BYTES = 2**24, 2**29
+"""The memory that a layer works in, unless a single tile needs more."""
+NARROW = 64 * 64
+"""Up to matrices this large, a CPU spends less on copying them than on a loop over offsets."""
 
 
 def convolve(features: Tensor, kernel: Tensor, pairs: KernelMap) -> Tensor:
     """out[u] = sum over offsets k of features[u + offset k] @ kernel[k]. Follows autocast."""
-    kind = features.device.type
+    kind, dtype = features.device.type, kernel.dtype
     if torch.is_autocast_enabled(kind) and features.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(kind)
-        features, kernel = features.to(dtype), kernel.to(dtype)
-    output: Tensor = _Convolution.apply(features, kernel, pairs)  # type: ignore[no-untyped-call]
+        features = features.to(dtype)
+    output: Tensor = _Convolution.apply(features, kernel, pairs, dtype)  # type: ignore[no-untyped-call]
     return output
-
-
-def _scratch(like: Tensor, rows: int, columns: int) -> Tensor:
-    """Room for products, until the next call. On the CPU, each thread keeps its own.
-
-    Blocks this large come fresh from the system, page by page, under a lock that threads share.
-    """
-    if not like.is_cpu:
-        return like.new_empty(rows, columns)
-    size = rows * columns * like.itemsize
-    if len(getattr(_this_thread, "memory", ())) <= size:
-        with torch.inference_mode(False):
-            _this_thread.memory = like.new_empty(size + size // 4 + 1, dtype=torch.uint8)
-    memory: Tensor = _this_thread.memory
-    return memory[:size].view(like.dtype).view(rows, columns)
 
 
 class _Convolution(torch.autograd.Function):
     """Keeps only its input for backward. Autograd would keep a gathered copy for every offset."""
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, kernel: Tensor, pairs: KernelMap) -> Tensor:
+    def forward(
+        ctx: Any, features: Tensor, kernel: Tensor, pairs: KernelMap, dtype: torch.dtype
+    ) -> Tensor | None:
+        kernel = kernel.to(dtype)  # in here, so that its gradient isn't rounded to `dtype` again
         ctx.save_for_backward(features, kernel)
         ctx.set_materialize_grads(False)
         ctx.pairs = pairs
-        products = _scratch(features, sum(pairs.counts), kernel.shape[2])
-        for offset, sources, _, span in pairs.by_offset():
-            torch.mm(features.index_select(0, sources), kernel[offset], out=products[span])
-        output = pairs.outputs.add_up(products)
-        return output if pairs.centre is None else output.addmm_(features, kernel[pairs.centre])
+        return _multiply(pairs, features.contiguous(), kernel, None)[0]
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:  # zeros would let weight decay move a layer that nothing used
-            return None, None, None
+            return None, None, None, None
         features, kernel = ctx.saved_tensors
-        pairs: KernelMap = ctx.pairs
-        grad = grad.contiguous()
-        wants_features, wants_kernel, _ = ctx.needs_input_grad
-        products = _scratch(grad, sum(pairs.counts), kernel.shape[1]) if wants_features else None
-        grad_kernel = kernel.new_zeros(kernel.shape) if wants_kernel else None
-        for offset, sources, targets, span in pairs.by_offset():
-            gathered = grad.index_select(0, targets)
-            if products is not None:
-                torch.mm(gathered, kernel[offset].T, out=products[span])
-            if grad_kernel is not None:
-                torch.mm(features.index_select(0, sources).T, gathered, out=grad_kernel[offset])
-        grad_features = None if products is None else pairs.inputs.add_up(products)
+        wants_features, wants_kernel, *_ = ctx.needs_input_grad
+        grads = _multiply(
+            ctx.pairs.reversed(),
+            grad.contiguous(),
+            kernel.mT if wants_features else None,
+            features if wants_kernel else None,
+        )
+        return *grads, None, None
+
+
+def _multiply(
+    pairs: KernelMap, rows: Tensor, kernel: Tensor | None, partners: Tensor | None
+) -> Results:
+    """What `products` describes, a part of the targets at a time."""
+    route, inner = pairs.forward, rows.shape[1]
+    width = next(x.shape[-1] for x in (kernel, partners) if x is not None)
+    is_wide = rows.is_cpu and inner * width > NARROW
+    slot_size = inner + width + (0 if is_wide else inner * width // BLOCK)
+    most_slots = (CPU_BYTES if rows.is_cpu else DEVICE_BYTES) // (slot_size * rows.itemsize)
+
+    def multiply(span: slice, part: Route) -> Results:
+        padded = None
+        if partners is not None:
+            padded = torch.cat([partners.new_zeros(1, width), partners[span]])
+        sums, outer = (run_by_run if is_wide else all_at_once)(part, rows, kernel, padded)
         if pairs.centre is not None:
-            if grad_features is not None:
-                grad_features.addmm_(grad, kernel[pairs.centre].T)
-            if grad_kernel is not None:
-                torch.mm(features.T, grad, out=grad_kernel[pairs.centre])
-        return grad_features, grad_kernel, None
+            if sums is not None and kernel is not None:
+                sums.addmm_(rows[span], kernel[pairs.centre])
+            if outer is not None and padded is not None:
+                torch.mm(padded[1:].T, rows[span], out=outer[pairs.centre])
+        return sums, outer
+
+    if route.fits(most_slots):
+        return multiply(slice(None), route)
+    all_sums = None if kernel is None else rows.new_empty(len(route.row_starts), width)
+    total = None
+    for span, part in route.parts(most_slots):
+        sums, outer = multiply(span, part)
+        if all_sums is not None and sums is not None:
+            all_sums[span] = sums
+        if outer is not None:  # half precision would lose digits in a long sum
+            precise = torch.promote_types(outer.dtype, torch.float32)
+            total = outer.to(precise) if total is None else total.add_(outer)
+    return all_sums, total

@@ -1,101 +1,83 @@
 """Which input row feeds which output row, through which offset of a kernel."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dpengine.sparse.keys import Packing
+from dpengine.sparse.keys import Box, Packing
+from dpengine.sparse.route import Route, lay_out
 
 
-class Side:
-    """One end of a kernel map's pairs: the input rows, or the output rows."""
-
-    def __init__(self, rows: Tensor, size: int) -> None:
-        self.rows = rows
-        self._size = size
-        self._bags: tuple[Tensor, Tensor] | None = None
-
-    def add_up(self, values: Tensor) -> Tensor:
-        """Sum one value per pair into this side's rows.
-
-        Unlike `index_add_`, this needs no atomics, so it is repeatable on a GPU.
-        """
-        if self._bags is None:
-            rows, pairs = self.rows.sort(stable=True)
-            counts = rows.new_zeros(self._size).scatter_add_(0, rows, torch.ones_like(rows))
-            self._bags = pairs, counts.cumsum(0) - counts
-        pairs, starts = self._bags
-        return torch.nn.functional.embedding_bag(pairs, values, starts, mode="sum")
-
-
-@dataclass(frozen=True)
-class KernelMap:
-    inputs: Side
-    outputs: Side
-    counts: list[int]
-    """Pairs per offset."""
+class KernelMap(NamedTuple):
+    forward: Route
+    """From inputs to outputs."""
+    backward: Route
     centre: int | None = None
-    """The offset that pairs each row with itself. Its pairs are left out, as they need no list."""
+    """The offset that pairs each row with itself. Its pairs need no list, so routes omit them."""
 
-    def by_offset(self) -> Iterator[tuple[int, Tensor, Tensor, slice]]:
-        """Each offset that has pairs: its input rows, its output rows, and its span of pairs."""
-        start = 0
-        for offset, count in enumerate(self.counts):
-            if count:
-                span = slice(start, start + count)
-                yield offset, self.inputs.rows[span], self.outputs.rows[span], span
-                start += count
+    @classmethod
+    def of(cls, forward: Route, backward: Route | None = None) -> "KernelMap":
+        """A symmetric map needs one route: the way back is the same, through opposite offsets."""
+        if backward is None:
+            return cls(forward, forward.mirrored(), forward.shape.volume // 2)
+        return cls(forward, backward)
+
+    @property
+    def routes(self) -> list[Route]:
+        """What `of` takes."""
+        return [self.forward, self.backward] if self.centre is None else [self.forward]
 
     def reversed(self) -> "KernelMap":
-        return KernelMap(self.outputs, self.inputs, self.counts, self.centre)
+        return KernelMap(self.backward, self.forward, self.centre)
 
 
-def map_between(inputs: Tensor, outputs: Tensor, size: int, dilation: int) -> KernelMap:
-    """The map of a kernel over rows of (cloud, x, y, z), in units of the input's stride.
+def map_between(inputs: Tensor, outputs: Tensor, box: Box, size: int, dilation: int) -> KernelMap:
+    """The map of a kernel over rows of (cloud, x, y, z) in a box, in units of the input's stride.
 
     Offset k is ix + size * (iy + size * iz). Odd sizes are centred; even ones start at 0.
     """
-    # Around the same cells, the offsets after the centre mirror those before it.
-    symmetric = outputs is inputs and size % 2 == 1
-    searched = size**3 // 2 if symmetric else size**3
-    sources, targets, counts = _find_pairs(inputs, outputs, size, dilation, searched)
-    if symmetric:
-        sources, targets = (
-            torch.cat([sources, targets.flip(0)]),
-            torch.cat([targets, sources.flip(0)]),
-        )
-        counts = [*counts, 0, *reversed(counts)]
-    centre = searched if symmetric else None
-    return KernelMap(Side(sources, len(inputs)), Side(targets, len(outputs)), counts, centre)
+    if outputs is inputs and size % 2:
+        # Around the same cells, the offsets after the centre mirror those before it.
+        before = _neighbours(inputs, inputs, box, size, dilation, size**3 // 2)
+        centre = before.new_zeros(1, len(inputs))
+        table = torch.cat([before, centre, _inverse(before, len(inputs)).flip(0)])
+        return KernelMap.of(*lay_out(table))
+    table = _neighbours(inputs, outputs, box, size, dilation, size**3)
+    return KernelMap.of(*lay_out(table, _inverse(table, len(inputs))))
 
 
-def _find_pairs(
-    inputs: Tensor, outputs: Tensor, size: int, dilation: int, offsets: int
-) -> tuple[Tensor, Tensor, list[int]]:
-    """The input and output rows that the first `offsets` offsets pair, and how many each does."""
-    if not offsets or not len(inputs):
-        nothing = inputs.new_zeros(0, dtype=torch.int64)
-        return nothing, nothing, [0] * offsets
-    packing = Packing(torch.cat([inputs, outputs]), margin=size * dilation)
-    keys, order = packing.pack(inputs).sort()
+def _neighbours(
+    inputs: Tensor, outputs: Tensor, box: Box, size: int, dilation: int, offsets: int
+) -> Tensor:
+    """For the first `offsets` offsets of each output, the input row from 1, or 0 for none."""
+    packing = Packing(box, margin=size * dilation)
+    input_keys = packing.pack(inputs)
+    keys, order = input_keys.sort()
+    rows = order.int() + 1
     steps = (torch.arange(size, device=keys.device) - size // 2 * (size % 2)) * dilation
     _, _, y_stride, z_stride = packing.strides
     lines = (steps[:, None] * z_stride + steps * y_stride).flatten()[: -(-offsets // size)]
 
     # The cells of a line along x have consecutive keys, so one search serves the whole line.
-    wanted = lines[:, None] + steps[0] + packing.pack(outputs)
-    places, hits = [], []
+    wanted = (
+        lines[:, None] + steps[0] + (input_keys if outputs is inputs else packing.pack(outputs))
+    )
+    found = []
     for along in range(size):
         if along == 0 or dilation > 1:
-            place = torch.searchsorted(keys, wanted)
-        place = place.clamp_max(len(keys) - 1)
-        places.append(place)
-        hits.append(keys[place] == wanted)
-        place, wanted = place + hits[-1], wanted + dilation
+            place = torch.searchsorted(keys, wanted).flatten()
+        place.clamp_max_(len(keys) - 1)
+        hit = keys.index_select(0, place) == wanted.flatten()
+        found.append((rows.index_select(0, place) * hit).view_as(wanted))
+        place += hit
+        wanted += dilation
+    return torch.stack(found, dim=1).flatten(0, 1)[:offsets]
 
-    hit = torch.stack(hits, dim=1).flatten(0, 1)[:offsets]
-    offset, targets = hit.nonzero().unbind(1)
-    sources = order[torch.stack(places, dim=1).flatten(0, 1)[offset, targets]]
-    return sources, targets.contiguous(), hit.sum(1).tolist()
+
+def _inverse(table: Tensor, sources: int) -> Tensor:
+    """The table from the other end. Column 0 collects the entries that have no source."""
+    targets = torch.arange(1, table.shape[1] + 1, dtype=table.dtype, device=table.device)
+    return table.new_zeros(len(table), sources + 1).scatter_(
+        1, table.long(), targets.expand_as(table)
+    )[:, 1:]

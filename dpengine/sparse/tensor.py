@@ -9,7 +9,8 @@ from dpengine.errors import UsageError
 from dpengine.parallel.transfer import to_device
 from dpengine.sparse.batching import register_sparse_type
 from dpengine.sparse.grid import Grid
-from dpengine.sparse.keys import distinct_rows
+from dpengine.sparse.keys import Box, distinct_rows
+from dpengine.sparse.pyramid import Pyramid
 
 
 class SparseTensor:
@@ -27,13 +28,14 @@ class SparseTensor:
             raise UsageError(f"At stride {tensor_stride}, coordinates must be multiples of it.")
         self.unique_index: Tensor | None = None
         self.inverse_mapping: Tensor | None = None
-        first, inverse = distinct_rows(coordinates)
+        box = Box.around(coordinates)
+        first, inverse = distinct_rows(coordinates, box)
         if len(first) < len(coordinates):
             self.unique_index, order = first.sort()
             self.inverse_mapping = order.argsort()[inverse]
             features, coordinates = features[self.unique_index], coordinates[self.unique_index]
         self.features = features
-        self.grid = Grid.of(coordinates, tensor_stride)
+        self.grid = Grid(Pyramid(box, {tensor_stride: coordinates}), tensor_stride)
 
     @property
     def coordinates(self) -> Tensor:
@@ -55,7 +57,8 @@ class SparseTensor:
 
     def with_features(self, features: Tensor, grid: Grid | None = None) -> "SparseTensor":
         """Other features on the same coordinates, sharing the maps that were built for them."""
-        result = copy.copy(self)
+        result = object.__new__(type(self))  # several times as fast as copy.copy, in every layer
+        vars(result).update(vars(self))
         result.features, result.grid = features, grid or self.grid
         result.unique_index = result.inverse_mapping = None
         return result
@@ -64,9 +67,7 @@ class SparseTensor:
         features = to_device(self.features, torch.device(device))
         if features.device == self.features.device:
             return self
-        result = self.with_features(
-            features, Grid.of(to_device(self.coordinates, features.device), self.tensor_stride)
-        )
+        result = self.with_features(features, self.grid.to(features.device))
         if self.unique_index is not None and self.inverse_mapping is not None:
             result.unique_index = to_device(self.unique_index, features.device)
             result.inverse_mapping = to_device(self.inverse_mapping, features.device)
@@ -114,8 +115,8 @@ def _require_same_coordinates(x: SparseTensor, y: SparseTensor) -> None:
 
 def _move(x: SparseTensor, device: torch.device) -> SparseTensor:
     moved = copy.copy(x.to(device))
-    # Maps are cached on the grid, and a batch that the loader keeps must not keep them too.
-    moved.grid = Grid.of(moved.coordinates, moved.tensor_stride)
+    # A batch that the loader keeps must not keep the maps that the step builds.
+    moved.grid = moved.grid.to(moved.features.device)
     return moved
 
 

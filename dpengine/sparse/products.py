@@ -1,0 +1,90 @@
+"""Two ways to gather a route's source rows and multiply them. Each gives up to two results.
+
+With a `kernel`: for each target, the sum of its sources times their offsets' matrices.
+With `partners`, a row of zeros and then one for each target: for each offset, the sum over its
+pairs of the outer product of partner and source.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from dpengine.sparse.route import BLOCK, Route, Shape, blocks_for
+from dpengine.sparse.scratch import scratch
+
+Results = tuple[Tensor | None, Tensor | None]
+
+_PIECE_BLOCKS = (*range(1, 17), 24, 32)
+
+
+def all_at_once(
+    route: Route, rows: Tensor, kernel: Tensor | None, partners: Tensor | None
+) -> Results:
+    """A few operations, however large the kernel: each block gets its own copy of a matrix."""
+    _, volume, is_mirrored = route.shape
+    blocks, sums, outer = len(route.offsets), None, None
+    gathered = _gather_blocks("sources", rows, route.sources)
+    if kernel is not None:
+        matrices = (kernel.flip(0) if is_mirrored else kernel).contiguous()
+        products = scratch("products", rows, blocks, BLOCK, kernel.shape[2])
+        torch.bmm(gathered, matrices.index_select(0, route.offsets), out=products)
+        sums = route.add_up(products.flatten(0, 1))
+    if partners is not None:
+        size = partners.shape[1], rows.shape[1]
+        others = _gather_blocks("products", partners, route.targets)
+        by_block = torch.bmm(others.mT, gathered, out=rows.new_empty(blocks, *size))
+        in_order = torch.arange(blocks, dtype=torch.int32, device=rows.device)
+        by_run = embedding_bag(in_order, by_block.flatten(1), route.run_starts, mode="sum")
+        outer = by_run.view(-1, volume, *size).sum(0, dtype=rows.dtype)
+        outer = outer.flip(0) if is_mirrored else outer
+    return sums, outer
+
+
+def run_by_run(
+    route: Route, rows: Tensor, kernel: Tensor | None, partners: Tensor | None
+) -> Results:
+    """For wide layers on a CPU: no copies of the kernel, and gathered rows stay in the cache."""
+    pieces = list(_pieces(route.shape, in_few_sizes=rows.itemsize == 2))
+    sizes, outer = [size for _, size in pieces], None
+    if kernel is not None:
+        products = scratch("products", rows, len(route.sources), kernel.shape[2])
+        matrices, places = kernel.unbind(), products.split(sizes)
+    if partners is not None:
+        outer = rows.new_zeros(route.shape.volume, partners.shape[1], rows.shape[1])
+        totals, targets = outer.unbind(), route.targets.split(sizes)
+    sources = route.sources.split(sizes)
+    for piece, (offset, _) in enumerate(pieces):
+        if offset is not None:
+            gathered = rows.index_select(0, sources[piece])
+            if kernel is not None:
+                torch.mm(gathered, matrices[offset], out=places[piece])
+            if partners is not None:
+                totals[offset].addmm_(partners.index_select(0, targets[piece]).T, gathered)
+    return None if kernel is None else route.add_up(products), outer
+
+
+def _pieces(shape: Shape, in_few_sizes: bool) -> Iterator[tuple[int | None, int]]:
+    """Stretches of slots, as their offset and their length. Padding to skip has no offset.
+
+    Half precision needs few sizes, because oneDNN compiles code for each new one.
+    """
+    offsets = range(shape.volume)[:: -1 if shape.is_mirrored else 1]
+    for tile in shape.runs:
+        for offset, pairs in zip(offsets, tile, strict=True):
+            if in_few_sizes:
+                left = blocks_for(pairs)
+                while left:
+                    blocks = max(size for size in _PIECE_BLOCKS if size <= left)
+                    yield offset, blocks * BLOCK
+                    left -= blocks
+            elif pairs:
+                yield offset, pairs
+                yield None, -pairs % BLOCK
+
+
+def _gather_blocks(name: str, rows: Tensor, index: Tensor) -> Tensor:
+    blocks = scratch(name, rows, len(index) // BLOCK, BLOCK, rows.shape[1])
+    torch.index_select(rows, 0, index, out=blocks.flatten(0, 1))
+    return blocks
