@@ -14,7 +14,7 @@ from dpengine.kitti.features import KINDS
 from dpengine.kitti.files import check_sizes, read_labels, read_points
 from dpengine.kitti.folders import find_split
 from dpengine.kitti.labels import CLASSES
-from dpengine.sparse.voxels import batch_coordinates, voxelize
+from dpengine.sparse import batch_coordinates, voxelize
 
 MAX_RANGE = 1000.0
 """Metres along any axis. Real scans reach 80."""

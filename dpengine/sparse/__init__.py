@@ -1,10 +1,12 @@
-"""Sparse 3D convolution in plain PyTorch, and MinkUNet on it or on MinkowskiEngine."""
+"""Sparse 3D convolution in plain PyTorch, networks on it or on MinkowskiEngine, and voxels."""
 
 from dpengine.sparse.layers import BatchNorm, Convolution, ConvolutionTranspose, ReLU
 from dpengine.sparse.minkowski import import_minkowski
 from dpengine.sparse.minkunet import MinkUNet, Plan
+from dpengine.sparse.point_voxel import PointVoxelNet
+from dpengine.sparse.samples import batch_coordinates, collate, make_sample
 from dpengine.sparse.tensor import SparseTensor, cat
-from dpengine.sparse.voxels import batch_coordinates, voxelize
+from dpengine.sparse.voxels import to_points, voxelize
 
 __all__ = [
     "BatchNorm",
@@ -12,10 +14,14 @@ __all__ = [
     "ConvolutionTranspose",
     "MinkUNet",
     "Plan",
+    "PointVoxelNet",
     "ReLU",
     "SparseTensor",
     "batch_coordinates",
     "cat",
+    "collate",
     "import_minkowski",
+    "make_sample",
+    "to_points",
     "voxelize",
 ]

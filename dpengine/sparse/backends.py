@@ -16,6 +16,7 @@ NAMES = ("builtin", "minkowski")
 @dataclass(frozen=True)
 class Backend:
     tensor: Callable[[Tensor, Tensor], Any]
+    with_features: Callable[[Any, Tensor], Any]
     convolution: Callable[..., nn.Module]
     transposed: Callable[..., nn.Module]
     norm: Callable[..., nn.Module]
@@ -29,6 +30,7 @@ def get_backend(name: str) -> Backend:
     if name == "builtin":
         return Backend(
             tensor.SparseTensor,
+            tensor.SparseTensor.with_features,
             layers.Convolution,
             layers.ConvolutionTranspose,
             layers.BatchNorm,
@@ -40,6 +42,11 @@ def get_backend(name: str) -> Backend:
         me = minkowski.import_minkowski()
         return Backend(
             minkowski.sparse_tensor,
+            lambda x, features: me.SparseTensor(
+                features,
+                coordinate_map_key=x.coordinate_map_key,
+                coordinate_manager=x.coordinate_manager,
+            ),
             partial(me.MinkowskiConvolution, dimension=3),
             partial(me.MinkowskiConvolutionTranspose, dimension=3),
             me.MinkowskiBatchNorm,

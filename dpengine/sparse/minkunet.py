@@ -1,5 +1,6 @@
 """MinkUNet (Choy, Gwak and Savarese, CVPR 2019), named as MinkowskiEngine's checkpoints are."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ class Plan:
 
 
 PLANS = {
+    "narrow": Plan((1,) * 8, (16, 32, 48, 64, 48, 32, 32, 24), stem_width=16, stem_size=3),
     "14A": Plan((1,) * 8, (32, 64, 128, 256, 128, 128, 96, 96)),
     "18A": Plan((2,) * 8, (32, 64, 128, 256, 128, 128, 96, 96)),
     "34C": Plan((2, 3, 4, 6, 2, 2, 2, 2), (32, 64, 128, 256, 256, 128, 96, 96)),
@@ -39,8 +41,8 @@ _DECODER = [(f"convtr{n}p{2 ** (8 - n)}s2", f"bntr{n}", f"block{n + 1}") for n i
 class MinkUNet(nn.Module):
     """A sparse residual UNet with four levels of stride 2.
 
-    `plan` is "14A", "18A", "34C" or a `Plan`; `backend` is "builtin" or "minkowski". State dicts
-    are the same on both.
+    `plan` is "14A", "18A", "34C", "narrow" (for CPUs) or a `Plan`; `backend` is "builtin" or
+    "minkowski". State dicts are the same on both.
     """
 
     def __init__(
@@ -55,7 +57,7 @@ class MinkUNet(nn.Module):
             if plan not in PLANS:
                 raise UsageError(f"plan must be one of {list(PLANS)} or a Plan, not {plan!r}.")
             plan = PLANS[plan]
-        self.backend = backend
+        self.plan, self.backend = plan, backend
         layers = get_backend(backend)
         self.relu = layers.relu(inplace=True)
         self.conv0p1s1 = layers.convolution(in_channels, plan.stem_width, plan.stem_size)
@@ -82,28 +84,29 @@ class MinkUNet(nn.Module):
 
         A sparse tensor of this back end, alone, gives a sparse tensor.
         """
-        layers = get_backend(self.backend)
         if coordinates is None:
             if isinstance(features, Tensor):
                 raise UsageError("MinkUNet takes (features, coordinates), or one sparse tensor.")
-            return self._run(features, layers)
+            return self._run(features)
         require_rows(features, coordinates)
-        x = layers.tensor(features, coordinates)
-        output = self._run(x, layers).F
+        x = get_backend(self.backend).tensor(features, coordinates)
+        output = self._run(x).F
         return output if len(output) == len(features) else output[x.inverse_mapping.long()]
 
-    def _run(self, x: Any, layers: Backend) -> Any:
+    def _run(self, x: Any, after: Callable[[int, Any], Any] = lambda stage, x: x) -> Any:
+        """`after` may change the output of the stem, which is stage 0, and of stages 1 to 8."""
+        layers = get_backend(self.backend)
         full_precision = torch.autocast(x.F.device.type, enabled=False)
         with nullcontext() if layers.has_half_precision else full_precision:
-            x = self.relu(self.bn0(self.conv0p1s1(x)))
+            x = after(0, self.relu(self.bn0(self.conv0p1s1(x))))
             skips = []
-            for names in _ENCODER:
+            for number, names in enumerate(_ENCODER, 1):
                 down, norm, stage = map(self.get_submodule, names)
                 skips.append(x)
-                x = stage(self.relu(norm(down(x))))
-            for names in _DECODER:
+                x = after(number, stage(self.relu(norm(down(x)))))
+            for number, names in enumerate(_DECODER, 5):
                 up, norm, stage = map(self.get_submodule, names)
-                x = stage(layers.cat(self.relu(norm(up(x))), skips.pop()))
+                x = after(number, stage(layers.cat(self.relu(norm(up(x))), skips.pop())))
             return self.final(x)
 
 
