@@ -1,12 +1,13 @@
 """The `dpengine` command."""
 
 import sys
+import warnings
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
 from dpengine import __version__
 from dpengine.errors import UsageError
-from dpengine.kitti.commands import add_commands
+from dpengine.kitti.arguments import add_commands
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,6 +16,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     topics = parser.add_subparsers(required=True, metavar="TOPIC")
     add_commands(topics.add_parser("kitti", help="LiDAR segmentation on SemanticKITTI"))
     args = parser.parse_args(argv)
+    usual_format = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"dpengine: warning: {message}\n"
     try:
         args.run(args)
     except (UsageError, OSError) as error:
@@ -25,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("dpengine: interrupted", file=sys.stderr)
         return 130
+    finally:
+        warnings.formatwarning = usual_format
     return 0
 
 

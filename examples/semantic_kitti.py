@@ -23,15 +23,15 @@ def main(args):
     data = args.data or "runs/synthetic-scans"
     if not args.data:
         kitti.write_synthetic(data)
-    train_set = kitti.SemanticKitti(data, "train", voxel_size=0.2, max_yaw=10, sector=8)
+    slices = kitti.Augmentation(max_yaw=10, sector=8)
+    train_set = kitti.SemanticKitti(data, "train", voxel_size=0.2, augment=slices)
     val_set = kitti.SemanticKitti(data, "val", voxel_size=0.2)
     train_loader = DataLoader(train_set, batch_size=10, shuffle=True, collate_fn=kitti.collate)
     val_loader = DataLoader(val_set, batch_size=1, collate_fn=kitti.collate)
     print(train_set.split)
 
-    # On GPUs, use plan="34C" with 5 cm voxels and precision="bf16".
-    plan = dp.sparse.Plan(blocks=(1,) * 8, widths=(16, 32, 48, 64, 48, 32, 32, 24), stem_size=3)
-    model = dp.sparse.MinkUNet(4, len(kitti.CLASSES), plan)
+    # On GPUs, use plan="34C" on whole scans with mix="both", 5 cm voxels and precision="bf16".
+    model = dp.sparse.MinkUNet(4, len(kitti.CLASSES), plan="narrow")
     engine = dp.Engine(
         model,
         args.devices,
@@ -41,6 +41,7 @@ def main(args):
         sync_bn=True,
         hooks=[
             dp.hooks.Validation("100 steps", step=kitti.scoring_step),
+            kitti.Pictures(val_set),
             dp.hooks.Checkpoint("100 steps", highest="miou"),
         ],
     )

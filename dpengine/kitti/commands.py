@@ -1,72 +1,110 @@
-"""`dpengine kitti ...`: arguments in, text out."""
+"""`dpengine kitti ...`: what each command does with its arguments, and what it prints."""
 
 import shlex
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
-from dataclasses import replace
+from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
 from dpengine.errors import UsageError
-from dpengine.kitti import jobs
-from dpengine.kitti.recipe import FILE_NAME, PRESETS, Recipe
-from dpengine.kitti.scoring import score_table
+from dpengine.kitti import drawing, files, jobs, tables
+from dpengine.kitti.checking import examine
+from dpengine.kitti.flags import recipe_of_run, recipe_to_train
+from dpengine.kitti.folders import Tree, find_scan, sequences_of
+from dpengine.kitti.labels import OFFICIAL, LabelMap
+from dpengine.kitti.output import replacing, require_new, write_beside
+from dpengine.kitti.predictions import folder_writer, score_files, submission_writer
 from dpengine.kitti.synthetic import write_synthetic
-from dpengine.sparse import backends
+from dpengine.training.console import plural, say
 
 
-def add_commands(parser: ArgumentParser) -> None:
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(run: Callable[[Namespace], None]) -> ArgumentParser:
-        own = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
-        own.set_defaults(run=run)
-        return own
-
-    training, evaluating, predicting = command(train), command(evaluate), command(predict)
-    for own in (training, evaluating, predicting):
-        _folder(own, "--data", "the SemanticKITTI folder, which holds sequences/")
-        _folder(own, "--run-dir", "the run's folder, with its logs and checkpoints")
-        own.add_argument("--devices", help="such as 0,1 or cpu,cpu (default: every GPU, else cpu)")
-    training.add_argument(
-        "--preset",
-        choices=list(PRESETS),
-        help="quick (default): a small model for a CPU; full: MinkUNet34 at 5 cm",
-    )
-    training.add_argument("--backend", choices=backends.NAMES, help="(default: builtin)")
-    training.add_argument("--steps", type=_count, help="steps in all (default: the preset's)")
-    training.add_argument("--seed", type=int, help="for the weights and the data (default: 0)")
-    training.add_argument(
-        "--sync-bn", action="store_true", help="normalise over all devices' scans at once"
-    )
-    training.add_argument("--resume", action="store_true", help="continue the run in --run-dir")
-    for own in (evaluating, predicting):
-        own.add_argument("--checkpoint", default="last", help="last (default), best, or a file")
-    predicting.add_argument("--split", choices=["val", "test"], required=True)
-    _folder(predicting, "--out", "where to write sequences/NN/predictions/")
-
-    synthesizing = command(synthesize)
-    _folder(synthesizing, "--out", "where to write sequences/")
-    synthesizing.add_argument("--scans", type=_count, default=4, help="per sequence (default: 4)")
+def check(args: Namespace) -> None:
+    """Say what a data folder holds, and what is missing or broken. Fails if a file is broken."""
+    remission_max = getattr(args, "remission_max", 1)
+    findings = examine(args.data, args.labels, _label_map(args), remission_max, args.all)
+    print(findings)
+    if findings.broken:
+        raise UsageError(f"Replace or remove the {plural(len(findings.broken), 'broken scan')}.")
 
 
 def train(args: Namespace) -> None:
-    """Train a MinkUNet, and print its validation scores."""
-    scores = jobs.train(_recipe(args), args.data, args.run_dir, args.devices, args.resume)
-    print(score_table(scores))
-    print(f"\nTo see the curves: tensorboard --logdir {shlex.quote(str(args.run_dir))}")
+    """Train a network, and print its validation scores. The run folder records every setting."""
+    scores = jobs.train(recipe_to_train(args), args.run_dir, args.devices, args.resume)
+    _report(scores, args, args.run_dir / "scores-last.csv")
+    say(f"To see the curves and pictures: tensorboard --logdir {shlex.quote(str(args.run_dir))}")
 
 
 def evaluate(args: Namespace) -> None:
     """Score a trained run on the whole validation split."""
-    print(score_table(jobs.evaluate(args.data, args.run_dir, args.devices, args.checkpoint)))
+    recipe = recipe_of_run(args)
+    trained = jobs.Trained(recipe, args.run_dir, args.devices, args.checkpoint)
+    scores = trained.evaluate(jobs.open_split(recipe, "val"))
+    name = f"scores-{Path(args.checkpoint).stem}{'-tta' * recipe.tta}.csv"
+    _report(scores, args, args.run_dir / name)
 
 
 def predict(args: Namespace) -> None:
-    """Write a trained run's predictions as label files. Needs no labels."""
-    count = jobs.predict(
-        args.data, args.run_dir, args.devices, args.checkpoint, args.split, args.out
-    )
-    print(f"Wrote {count} label files under {args.out / 'sequences'}")
+    """Write a trained run's predictions as label files, or as a submission. Needs no labels."""
+    out, archive = args.out, args.zip
+    if archive is True:  # --zip without a name
+        is_named = out and out.suffix == ".zip"
+        out, archive = (None, out) if is_named else (out, (out or args.run_dir) / "submission.zip")
+    if not (out or archive):
+        raise UsageError("Give --out DIR for label files, or --zip FILE for a submission.")
+    recipe = recipe_of_run(args)
+    dataset = jobs.open_split(recipe, args.split, labelled=False)
+    scans = dataset.split.scans
+    if not args.overwrite:
+        for path in filter(None, [archive, *(out and out / s.prediction_name for s in scans)]):
+            require_new(path)
+    trained = jobs.Trained(recipe, args.run_dir, args.devices, args.checkpoint)
+    with ExitStack() as stack:
+        writers = [folder_writer(out)] if out else []
+        if archive:
+            writers.append(stack.enter_context(submission_writer(archive, dataset.split)))
+        for scan, classes in zip(scans, trained.predict(dataset), strict=True):
+            for write in writers:
+                write(scan, recipe.label_map.to_raw_ids(classes).tobytes())
+    for place in filter(None, [out and out / "sequences", archive]):
+        print(f"Wrote {plural(len(scans), 'label file')} to {place}")
+
+
+def score(args: Namespace) -> None:
+    """Score label files, from any model, as the official tool does."""
+    scores = score_files(args.data, args.labels, args.predictions, args.split, _label_map(args))
+    _report(scores, args, args.predictions / "scores.csv")
+
+
+def picture(args: Namespace) -> None:
+    """Draw a scan from above as a PNG: its truth, a prediction, and the errors."""
+    if args.out.suffix.lower() != ".png":
+        raise UsageError(f"The picture is a PNG, so --out must end in .png, unlike {args.out}.")
+    if args.run_dir and args.label_map:
+        raise UsageError("A run has its own label map. Leave --label-map out.")
+    if not args.overwrite:
+        require_new(args.out)
+    recipe = recipe_of_run(args) if args.run_dir else None
+    if not (data := recipe.data if recipe else args.data):
+        raise UsageError("Give --data, the folder that holds sequences/.")
+    label_map = recipe.label_map if recipe else _label_map(args)
+    labels = (recipe.labels if recipe else args.labels) or data
+    scan = find_scan(data, labels, *(args.scan or (sequences_of("val", label_map)[0], None)))
+    say(f"Drawing {scan.points}")
+    count, prediction = files.check_sizes(scan.points, scan.labels), None
+    truth = files.read_labels(scan.labels, label_map) if scan.labels else None
+    if recipe:
+        trained = jobs.Trained(recipe, args.run_dir, args.devices, args.checkpoint)
+        prediction = trained.predict_scan(scan)
+    elif args.predictions:
+        path = Tree(args.predictions, "predictions").file(scan.sequence, int(scan.points.stem))
+        files.require_label_count(path, count, scan.points)
+        prediction = files.read_labels(path, label_map)
+    elif truth is None:
+        raise UsageError(f"{scan.points} has no labels. Give --labels, --run-dir or --predictions.")
+    points = files.read_points(scan.points)
+    view = drawing.top_view(points, truth, prediction, label_map, args.radius)
+    with replacing(args.out) as file:
+        view.save(file, "PNG")
+    print(f"Wrote {args.out}")
 
 
 def synthesize(args: Namespace) -> None:
@@ -74,26 +112,15 @@ def synthesize(args: Namespace) -> None:
     print(f"Wrote {write_synthetic(args.out, args.scans)} synthetic scans to {args.out}")
 
 
-def _recipe(args: Namespace) -> Recipe:
-    recipe = PRESETS[args.preset or "quick"]
-    if args.resume and (args.run_dir / FILE_NAME).exists():
-        asked, recipe = recipe, Recipe.load(args.run_dir)
-        if args.preset and asked.plan != recipe.plan:
-            raise UsageError(f"{args.run_dir} was trained with another preset. Leave --preset out.")
-    if args.steps:
-        recipe = replace(recipe, steps=args.steps, epochs=None)
-    seed = recipe.seed if args.seed is None else args.seed
-    backend, sync_bn = args.backend or recipe.backend, args.sync_bn or recipe.sync_bn
-    return replace(recipe, backend=backend, seed=seed, sync_bn=sync_bn)
+def _label_map(args: Namespace) -> LabelMap:
+    return LabelMap.load(args.label_map) if args.label_map else OFFICIAL
 
 
-def _folder(parser: ArgumentParser, flag: str, description: str) -> None:
-    parser.add_argument(
-        flag, type=lambda s: Path(s).expanduser(), required=True, metavar="DIR", help=description
-    )
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise ArgumentTypeError(f"expected a whole number above zero, not {text!r}")
-    return int(text)
+def _report(scores: tables.Scores, args: Namespace, usual_place: Path) -> None:
+    print(tables.as_json(scores) if args.json else tables.score_table(scores))
+    try:
+        say(f"The table is in {write_beside(args.table or usual_place, tables.as_csv(scores))}")
+    except UsageError as error:
+        if args.table:
+            raise
+        say(f"The table is not saved, unless you give --table FILE: {error}")  # a read-only folder

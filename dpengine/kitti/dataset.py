@@ -1,122 +1,127 @@
-"""Voxelised scans, and batches of them."""
+"""A split's scans as voxelised samples."""
 
-import os
-from collections.abc import Sequence
-from typing import Any
+import math
+import warnings
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from dpengine.errors import UsageError
-from dpengine.kitti import augmentation
-from dpengine.kitti.features import KINDS
-from dpengine.kitti.files import check_sizes, read_labels, read_points
-from dpengine.kitti.folders import find_split
-from dpengine.kitti.labels import CLASSES
-from dpengine.sparse import batch_coordinates, voxelize
-
-MAX_RANGE = 1000.0
-"""Metres along any axis. Real scans reach 80."""
+from dpengine.kitti import features as described
+from dpengine.kitti import files
+from dpengine.kitti.augmentation import Augmentation, Augmenter, Cloud
+from dpengine.kitti.folders import PathLike, Scan, find_split
+from dpengine.kitti.labels import OFFICIAL, LabelMap
+from dpengine.sparse.samples import assemble, collate
+from dpengine.sparse.voxels import IGNORED, Voxels
 
 _SCANS_TO_COUNT = 200
 _LEAST_SHARE = 0.02  # keeps the rarest classes from taking over the loss
+_MIRRORS = np.array([[1, 1, 1, 1], [1, -1, 1, 1], [-1, 1, 1, 1], [-1, -1, 1, 1]], dtype=np.float32)
 
 
 class SemanticKitti(Dataset[dict[str, Tensor]]):
     """One split ("train", "val" or "test") of a SemanticKITTI folder.
 
-    A sample holds, per voxel, "coordinates", "features", "points" (how many) and "labels" (its
-    first point's); and per point, "point_voxel" and "point_labels". A point that is not finite or
-    lies beyond `MAX_RANGE` has voxel -1. The "plain" `features` are the mean x, y, z and
-    remission; the six of "surface" suit coarse voxels.
+    Samples have the fields of `sparse.make_sample`. Unless they are augmented, the fields of
+    points follow the file's order, with voxel -1 for a point that is not finite or out of range.
 
-    By default only "train" is augmented, and only "test" goes without labels. A small `max_yaw`,
-    in degrees, keeps the road along x, which a short run learns faster. For training, a `sector`
-    in degrees gives a random slice of each scan, so that a small batch can hold many scenes.
+    Args:
+        labels: Their folder, if not `data`; or whether to read them. By default, not for "test".
+        label_map: Your own classes and splits.
+        remission_max: The top of the files' scale of remission, such as 255.
+        augment: An `Augmentation`, or whether to use the default one. By default, for "train".
+        features: "plain" is x, y, z and remission. The six of "surface" suit coarse voxels.
+        point_features: Add the seven "point_features" that a `sparse.PointVoxelNet` takes.
     """
 
     def __init__(
         self,
-        data: str | os.PathLike[str],
+        data: PathLike,
         split: str,
         voxel_size: float = 0.05,
         *,
-        augment: bool | None = None,
-        labels: bool | None = None,
+        labels: PathLike | bool | None = None,
+        label_map: LabelMap = OFFICIAL,
+        remission_max: float = 1,
+        augment: Augmentation | bool | None = None,
         features: str = "plain",
-        max_yaw: float = 180,
-        sector: float | None = None,
+        point_features: bool = False,
     ) -> None:
-        self.split = find_split(data, split, split != "test" if labels is None else labels)
-        if sector is not None and not 0 < sector <= 360:
-            raise UsageError(f"sector must be above 0 and at most 360 degrees, not {sector}.")
-        if features not in KINDS:
-            raise UsageError(f"features must be one of {list(KINDS)}, not {features!r}.")
-        self.voxel_size = voxel_size
-        self.features = features
-        self.max_yaw = max_yaw
-        self.sector = sector
-        self.augment = split == "train" if augment is None else augment
-        for scan in self.split.scans:  # now, and not hours into training
-            check_sizes(scan)
+        if features not in described.CHANNELS:
+            raise UsageError(f"features must be one of {[*described.CHANNELS]}, not {features!r}.")
+        if not 0 < remission_max < math.inf:
+            raise UsageError(f"remission_max must be above 0, such as 255, not {remission_max}.")
+        labels = split != "test" if labels is None else labels
+        augment = split == "train" if augment is None else augment
+        augment = Augmentation() if augment is True else augment
+        self.split = find_split(data, split, data if labels is True else labels or None, label_map)
+        self.label_map = label_map
+        self._augmenter = Augmenter(augment, label_map) if augment else None
+        self._voxel_size, self._remission_max = voxel_size, remission_max
+        self._features, self._has_point_features = features, point_features
+        self._has_warned = False
+        # Now, and not hours into training or once in each of a loader's workers.
+        for scan in self.split.scans:
+            files.check_sizes(scan.points, scan.labels)
+        for scan in {scan.sequence: scan for scan in reversed(self.split.scans)}.values():
+            self._read(scan)
 
     def __len__(self) -> int:
         return len(self.split.scans)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        scan = self.split.scans[index]
-        points, rows = torch.from_numpy(read_points(scan.points)), None
-        if self.sector:
-            rows = augmentation.sector(points, self.sector)
-            # A slice that starts at a broken point may hold nothing else.
-            rows = rows if len(_usable(points[rows])) else None
-            points = points if rows is None else points[rows]
-        if not len(usable := _usable(points)):
-            raise UsageError(
-                f"{scan.points} has no finite point within {MAX_RANGE:g} m. Remove it."
-            )
-        point_voxel = torch.full((len(points),), -1)
-        points = points.index_select(0, usable)
-        if self.augment:
-            points = augmentation.augment(points, self.max_yaw)
-        voxels = voxelize(points[:, :3], self.voxel_size)
-        sample = {
-            "coordinates": voxels.coordinates,
-            "features": KINDS[self.features](points, voxels),
-            "points": voxels.point_voxel.bincount(),
-            "point_voxel": point_voxel.index_copy_(0, usable, voxels.point_voxel),
-        }
-        if scan.labels:
-            labels = read_labels(scan.labels, slice(None) if rows is None else rows.numpy())
-            sample["point_labels"] = torch.from_numpy(labels)
-            sample["labels"] = sample["point_labels"][usable[voxels.first_point]]
-        return sample
+        if not self._augmenter:
+            return self._sample(self._read(self.split.scans[index]))
+        cloud = self._augmenter(
+            self._usable(index), lambda: self._usable(int(torch.randint(len(self), ())))
+        )
+        return self._sample(cloud)
+
+    def mirrored(self, index: int) -> list[dict[str, Tensor]]:
+        """Four batches: the scan as it is, and mirrored in y, x and both. Steps average them."""
+        points, labels = self._read(self.split.scans[index])
+        with np.errstate(invalid="ignore"):
+            return [collate([self._sample(Cloud(points * each, labels))]) for each in _MIRRORS]
 
     def class_weights(self, balance: float = 0.5) -> Tensor:
         """Each class's share of the points, to the power of minus `balance`, for a loss."""
         paths = [scan.labels for scan in self.split.scans if scan.labels]
         if not paths:
             raise UsageError("Class weights need labels, and this split was opened without.")
-        counts = torch.zeros(len(CLASSES))
+        counts = torch.zeros(len(self.label_map.classes))
         for path in paths[:: -(-len(paths) // _SCANS_TO_COUNT)]:
-            labels = torch.from_numpy(read_labels(path))
-            counts += labels[labels >= 0].bincount(minlength=len(CLASSES))
+            labels = torch.from_numpy(files.read_labels(path, self.label_map))
+            counts += labels[labels >= 0].bincount(minlength=len(counts))
         return (counts / counts.sum().clamp(min=1) + _LEAST_SHARE).pow(-balance)
 
+    def _read(self, scan: Scan) -> Cloud:
+        points = files.read_points(scan.points)
+        if not self._has_warned and (doubt := files.remission_doubt(points, self._remission_max)):
+            self._has_warned = True
+            warnings.warn(f"{scan.points} has {doubt}", stacklevel=3)
+        if self._remission_max != 1:
+            with np.errstate(all="ignore"):
+                points[:, 3] /= self._remission_max
+        if not scan.labels:
+            return Cloud(points, np.full(len(points), IGNORED))
+        files.require_label_count(scan.labels, len(points), scan.points)
+        return Cloud(points, files.read_labels(scan.labels, self.label_map))
 
-def _usable(points: Tensor) -> Tensor:
-    return (points.abs().amax(dim=1) <= MAX_RANGE).nonzero()[:, 0]
+    def _usable(self, index: int) -> Cloud:
+        cloud = self._read(self.split.scans[index])
+        usable = files.usable(cloud.points)
+        return cloud if usable.all() else cloud.only(usable)
 
+    def _sample(self, cloud: Cloud) -> dict[str, Tensor]:
+        points, usable = map(torch.from_numpy, (cloud.points, files.usable(cloud.points)))
+        labels = torch.from_numpy(cloud.labels) if self.split.scans[0].labels else None
+        return assemble(points[:, :3], points, usable, self._voxel_size, labels, self._describe)
 
-def collate(samples: Sequence[dict[str, Tensor]]) -> dict[str, Any]:
-    """Join scans into one batch. Coordinates gain the scan's number as their first column."""
-    shifted, first_voxel = [], 0
-    for sample in samples:
-        voxel = sample["point_voxel"]
-        shifted.append({**sample, "point_voxel": voxel.where(voxel < 0, voxel + first_voxel)})
-        first_voxel += len(sample["coordinates"])
-    join = {"coordinates": batch_coordinates}
-    return {
-        name: join.get(name, torch.cat)([sample[name] for sample in shifted]) for name in samples[0]
-    }
+    def _describe(self, points: Tensor, voxels: Voxels) -> dict[str, Tensor]:
+        fields = {"features": described.of_voxels(self._features, points, voxels)}
+        if self._has_point_features:
+            fields["point_features"] = described.of_points(self._features, points, self._voxel_size)
+        return fields

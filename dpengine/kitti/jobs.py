@@ -2,93 +2,127 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
-from torch.utils.data import DataLoader, Dataset, Subset
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from dpengine import hooks
 from dpengine.engine import Engine
 from dpengine.errors import InexactWarning, UsageError
-from dpengine.kitti.dataset import SemanticKitti, collate
-from dpengine.kitti.files import write_labels
+from dpengine.kitti.dataset import SemanticKitti
+from dpengine.kitti.folders import Scan
+from dpengine.kitti.pictures import Pictures
 from dpengine.kitti.recipe import Recipe
-from dpengine.kitti.steps import prediction_step, scoring_step, training_step
+from dpengine.kitti.schedules import SCHEDULES
+from dpengine.kitti.steps import Views, prediction_step, scoring_step, training_step
 from dpengine.parallel.devices import Devices, resolve_devices
-from dpengine.training.console import say
+from dpengine.sparse.minkunet import PLANS
+from dpengine.sparse.samples import collate
+from dpengine.training.console import plural, say
 from dpengine.training.run_dir import holds_a_run
 from dpengine.training.state import State
 
 
-def train(
-    recipe: Recipe, data: Path, run_dir: Path, devices: Devices, resume: bool = False
-) -> dict[str, Any]:
+def train(recipe: Recipe, run_dir: Path, devices: Devices, resume: bool = False) -> dict[str, Any]:
     """The validation scores of the final weights."""
     places = resolve_devices(devices)
     if not resume and holds_a_run(run_dir):
         raise UsageError(f"{run_dir} already holds a run. Choose another, or add --resume.")
-    train_set = _open(data, "train", recipe, max_yaw=recipe.max_yaw, sector=recipe.sector)
-    val_set = _spread(_open(data, "val", recipe), recipe.validation_scans)
-    val_loader = _loader(val_set, places)
-
+    if len(places) > recipe.batches_per_step:
+        say(
+            f"A step has {plural(recipe.batches_per_step, 'batch', 'es')}, too few for "
+            f"{len(places)} devices. To use them all: --batches-per-step {len(places)}, with "
+            "fewer --scans-per-batch"
+        )
+        places = places[: recipe.batches_per_step]
+    train_set, val_set = open_split(recipe, "train", augment=True), open_split(recipe, "val")
+    train_loader = DataLoader(
+        train_set, recipe.scans_per_batch, True, collate_fn=collate, **_loading(recipe, places)
+    )
+    val_loader = _one_by_one(val_set, _spread(len(val_set), recipe), recipe, places)
     weight = train_set.class_weights(recipe.class_balance) if recipe.class_balance else None
+    scoring = partial(scoring_step, classes=recipe.label_map.classes)
 
     torch.manual_seed(recipe.seed)
-    model = recipe.model()
-    recorder = _Recorder(recipe)
+    model, recorder = recipe.model(), _Recorder(recipe)
     engine = Engine(
         model,
         places,
-        step=partial(training_step, weight=weight, point_power=recipe.point_power),
-        optimizer=torch.optim.AdamW(
-            model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay
+        step=partial(
+            training_step, weight=weight, point_power=recipe.point_power, lovasz=recipe.lovasz
         ),
-        scheduler=_one_cycle,
-        batches_per_step=max(recipe.batches_per_step, len(places)),
-        precision=_fastest_precision(places, recipe),
+        optimizer=torch.optim.AdamW(
+            model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True
+        ),
+        scheduler=SCHEDULES[recipe.schedule],
+        batches_per_step=recipe.batches_per_step,
+        precision=_precision(recipe, places),
         clip_norm=recipe.clip_norm,
         sync_bn=recipe.sync_bn,
         run_dir=run_dir,
         hooks=[
             recorder,
-            hooks.Record(recipe),
-            hooks.Validation(recipe.validate_every, scoring_step),
+            hooks.Record(recipe.contents()),
+            hooks.Validation(recipe.validate_every, scoring),
+            Pictures(val_set, tta=recipe.tta),
             hooks.Checkpoint(recipe.validate_every, highest="miou"),
         ],
     )
-    train_loader = _loader(train_set, places, recipe.scans_per_batch, shuffle=True)
     with warnings.catch_warnings():
-        # The published recipes normalise each batch by itself, and so do these.
-        warnings.filterwarnings("ignore", "BatchNorm", InexactWarning)
+        if not recipe.sync_bn:  # the published recipes normalise each batch by itself too
+            warnings.filterwarnings("ignore", "BatchNorm", InexactWarning)
         engine.fit(train_loader, val_loader, recipe.epochs, recipe.steps, resume)
-    return recorder.scores or engine.evaluate(val_loader, scoring_step)
+    return recorder.scores or engine.evaluate(val_loader, scoring)
 
 
-def evaluate(data: Path, run_dir: Path, devices: Devices, checkpoint: str) -> dict[str, Any]:
-    """The scores on the whole validation split."""
-    engine, recipe = _trained(run_dir, devices, checkpoint)
-    loader = _loader(_open(data, "val", recipe), engine.devices)
-    with tqdm(loader, "evaluating", unit="scan", disable=None) as bar:
-        return engine.evaluate(bar, scoring_step)
+class Trained:
+    """A run's model, with the weights of one of its checkpoints."""
+
+    def __init__(self, recipe: Recipe, run_dir: Path, devices: Devices, checkpoint: str) -> None:
+        # Weights are interchangeable, and the built-in back end is on every machine.
+        self._recipe = recipe = replace(recipe, backend="builtin")
+        places = resolve_devices(devices)
+        precision = _precision(recipe, places)
+        self._engine = Engine(recipe.model(), places, precision=precision, run_dir=run_dir)
+        self._engine.load(checkpoint)
+
+    def evaluate(self, dataset: SemanticKitti) -> dict[str, Any]:
+        step = partial(scoring_step, classes=dataset.label_map.classes)
+        with self._batches(dataset, range(len(dataset)), "evaluating") as batches:
+            return self._engine.evaluate(batches, step)
+
+    def predict(
+        self, dataset: SemanticKitti, indices: Sequence[int] | None = None
+    ) -> Iterator[NDArray[np.int64]]:
+        """Each scan's classes, lazily."""
+        with self._batches(dataset, indices or range(len(dataset)), "predicting") as batches:
+            for classes in self._engine.predict(batches, prediction_step):
+                yield classes.numpy()
+
+    def predict_scan(self, scan: Scan) -> NDArray[np.int64]:
+        """Of any sequence, in a split or not."""
+        only = replace(self._recipe.label_map, test=(scan.sequence,))
+        dataset = replace(self._recipe, label_map=only).dataset("test", labelled=False)
+        (classes,) = self.predict(dataset, [dataset.split.scans.index(scan._replace(labels=None))])
+        return classes
+
+    def _batches(self, dataset: SemanticKitti, indices: Sequence[int], title: str) -> "tqdm[Views]":
+        loader = _one_by_one(dataset, indices, self._recipe, self._engine.devices)
+        return tqdm(loader, title, unit="scan", disable=None)
 
 
-def predict(
-    data: Path, run_dir: Path, devices: Devices, checkpoint: str, split: str, out: Path
-) -> int:
-    """Write a label file for each scan of the split, and return how many."""
-    engine, recipe = _trained(run_dir, devices, checkpoint)
-    dataset = _open(data, split, recipe, labels=False)
-    predictions = engine.predict(_loader(dataset, engine.devices), prediction_step)
-    with tqdm(dataset.split.scans, "predicting", unit="scan", disable=None) as scans:
-        for scan, classes in zip(scans, predictions, strict=True):
-            write_labels(scan.prediction_path(out), classes.numpy())
-    return len(dataset)
+def open_split(recipe: Recipe, split: str, **options: bool) -> SemanticKitti:
+    dataset = recipe.dataset(split, **options)
+    say(str(dataset.split))
+    return dataset
 
 
 class _Recorder:
@@ -106,52 +140,47 @@ class _Recorder:
         self.scores = state.scores
 
 
-def _trained(run_dir: Path, devices: Devices, checkpoint: str) -> tuple[Engine, Recipe]:
-    # Weights are interchangeable, and the built-in back end is on every machine.
-    recipe = replace(Recipe.load(run_dir), backend="builtin")
-    places = resolve_devices(devices)
-    precision = _fastest_precision(places, recipe)
-    engine = Engine(recipe.model(), places, precision=precision, run_dir=run_dir)
-    engine.load(checkpoint)
-    return engine, recipe
+class _Batches(Dataset[Views]):
+    """Each scan as a batch of its own, or as its mirror images."""
+
+    def __init__(self, dataset: SemanticKitti, tta: bool) -> None:
+        self._dataset, self._tta = dataset, tta
+
+    def __getitem__(self, index: int) -> Views:
+        return self._dataset.mirrored(index) if self._tta else collate([self._dataset[index]])
 
 
-def _open(data: Path, split: str, recipe: Recipe, **options: Any) -> SemanticKitti:
-    dataset = SemanticKitti(data, split, recipe.voxel_size, features=recipe.features, **options)
-    say(str(dataset.split))
-    return dataset
+def _one_by_one(
+    dataset: SemanticKitti, indices: Sequence[int], recipe: Recipe, devices: Sequence[torch.device]
+) -> DataLoader[Views]:
+    batches = _Batches(dataset, recipe.tta)
+    return DataLoader(batches, None, sampler=indices, **_loading(recipe, devices))
 
 
-def _spread(dataset: SemanticKitti, limit: int | None) -> Dataset[Any]:
-    if limit is None or len(dataset) <= limit:
-        return dataset
-    say(f"Validating on {limit} of them; `dpengine kitti evaluate` scores them all")
-    return Subset(dataset, [index * len(dataset) // limit for index in range(limit)])
+def _spread(scans: int, recipe: Recipe) -> list[int]:
+    count = min(scans, recipe.validation_scans or scans)
+    if count < scans:
+        say(f"Validating on {count} of them; `dpengine kitti evaluate` scores them all")
+    return [index * scans // count for index in range(count)]
 
 
-def _loader(
-    dataset: Dataset[Any], devices: Sequence[torch.device], scans: int = 1, shuffle: bool = False
-) -> DataLoader[Any]:
-    # CPU replicas need the cores themselves.
-    gpus = sum(device.type != "cpu" for device in devices)
-    workers = min(4 * gpus, (os.cpu_count() or 1) // 2)
-    return DataLoader(dataset, scans, shuffle, num_workers=workers, collate_fn=collate)
+def _loading(recipe: Recipe, devices: Sequence[torch.device]) -> dict[str, Any]:
+    gpus = sum(device.type != "cpu" for device in devices)  # CPU replicas need the cores themselves
+    suited = min(4 * gpus, (os.cpu_count() or 1) // 2)
+    workers = suited if recipe.workers is None else recipe.workers
+    return {"num_workers": workers, "pin_memory": bool(gpus and workers)}
 
 
-def _one_cycle(optimizer: torch.optim.Optimizer, total_steps: int) -> LRScheduler:
-    peak = optimizer.defaults["lr"]
-    # OneCycleLR divides by zero if its warm-up lasts exactly one step.
-    return OneCycleLR(optimizer, peak, total_steps, pct_start=0.11 if total_steps == 10 else 0.1)
-
-
-def _fastest_precision(devices: Sequence[torch.device], recipe: Recipe) -> str:
-    """bf16 where the hardware has it: emulated, it is many times slower than fp32."""
+def _precision(recipe: Recipe, devices: Sequence[torch.device]) -> str:
+    """For "auto", what the hardware has: emulated, half precision is many times slower."""
+    if recipe.precision != "auto":
+        return recipe.precision
+    if recipe.backend != "builtin":
+        return "fp32"
+    if all(device.type == "cuda" for device in devices):
+        oldest = min(map(torch.cuda.get_device_capability, devices))
+        return "bf16" if oldest >= (8, 0) else "fp16" if oldest >= (7, 0) else "fp32"
     # On a CPU each new shape of bf16 product compiles a kernel, which only wide layers repay.
-    is_wide = max(recipe.plan.widths) >= 256
-
-    def has_bf16(device: torch.device) -> bool:
-        if device.type == "cuda":
-            return torch.cuda.get_device_capability(device) >= (8, 0)
-        return device.type == "cpu" and is_wide and torch.cpu._is_avx512_bf16_supported()
-
-    return "bf16" if recipe.backend == "builtin" and all(map(has_bf16, devices)) else "fp32"
+    is_wide = max(PLANS[recipe.plan].widths) >= 256
+    on_cpu = all(device.type == "cpu" for device in devices)
+    return "bf16" if on_cpu and is_wide and torch.cpu._is_avx512_bf16_supported() else "fp32"

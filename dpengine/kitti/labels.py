@@ -1,48 +1,88 @@
-"""The official map between the raw ids in label files and the 19 classes that are scored."""
+"""The map between the raw ids in label files and the classes that are learnt and scored."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-# In the official order. Predictions are written with each class's first id.
-RAW_IDS = {
-    "car": (10, 252),
-    "bicycle": (11,),
-    "motorcycle": (15,),
-    "truck": (18, 258),
-    "other-vehicle": (20, 13, 16, 256, 257, 259),
-    "person": (30, 254),
-    "bicyclist": (31, 253),
-    "motorcyclist": (32, 255),
-    "road": (40, 60),
-    "parking": (44,),
-    "sidewalk": (48,),
-    "other-ground": (49,),
-    "building": (50,),
-    "fence": (51,),
-    "vegetation": (70,),
-    "trunk": (71,),
-    "terrain": (72,),
-    "pole": (80,),
-    "traffic-sign": (81,),
-}
-_IGNORED_RAW_IDS = (0, 1, 52, 99)
+from dpengine.kitti.label_yaml import read_label_yaml
+from dpengine.sparse.voxels import IGNORED
 
-CLASSES = tuple(RAW_IDS)
-IGNORED = -100
-"""The class of unlabelled points: what torch's criteria ignore by default."""
 UNKNOWN = -1
-"""The class of a raw id that the data set doesn't define."""
+"""The class of a raw id that the map doesn't define."""
 
-_CLASS_OF = np.full(2**16, UNKNOWN, dtype=np.int8)
-_CLASS_OF[list(_IGNORED_RAW_IDS)] = IGNORED
-for _index, _ids in enumerate(RAW_IDS.values()):
-    _CLASS_OF[list(_ids)] = _index
-_RAW_ID_OF = np.array([*(ids[0] for ids in RAW_IDS.values()), 0], dtype="<u4")
+SPLITS = ("train", "val", "test")
 
 
-def to_classes(raw: NDArray[np.uint32]) -> NDArray[np.int64]:
-    return _CLASS_OF.take(raw & 0xFFFF).astype(np.int64)  # the high half is the instance
+@dataclass(frozen=True)
+class LabelMap:
+    """The classes of a data set in SemanticKITTI's layout, and its splits. Make one with `load`."""
+
+    classes: tuple[str, ...]
+    raw_ids: tuple[tuple[int, ...], ...]
+    """Of each class. Predictions are written with the first."""
+    colors: tuple[tuple[int, ...], ...]
+    """Of each class, as RGB."""
+    ignored_ids: tuple[int, ...]
+    train: tuple[int, ...] = (0, 1, 2, 3, 4, 5, 6, 7, 9, 10)
+    val: tuple[int, ...] = (8,)
+    test: tuple[int, ...] = tuple(range(11, 22))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "LabelMap":
+        """From a YAML file in the layout of the official tool's semantic-kitti.yaml."""
+        return cls(**read_label_yaml(Path(path).expanduser()))
+
+    def sequences(self, split: str) -> tuple[int, ...]:
+        return {"train": self.train, "val": self.val, "test": self.test}[split]
+
+    def to_classes(self, raw: NDArray[np.uint32]) -> NDArray[np.int64]:
+        return self._class_of.take(raw & 0xFFFF).astype(np.int64)  # the high half is the instance
+
+    def to_raw_ids(self, classes: NDArray[np.int64]) -> NDArray[np.uint32]:
+        # A map that ignores nothing has no id for "no answer", and gives its first class.
+        no_answer = self.ignored_ids or self.raw_ids[0]
+        written = np.array([ids[0] for ids in (*self.raw_ids, no_answer)], dtype="<u4")
+        return written[np.where(classes == IGNORED, -1, classes)]
+
+    @cached_property
+    def _class_of(self) -> NDArray[np.int16]:
+        table = np.full(2**16, UNKNOWN, dtype=np.int16)
+        table[list(self.ignored_ids)] = IGNORED
+        for index, ids in enumerate(self.raw_ids):
+            table[list(ids)] = index
+        return table
 
 
-def to_raw_ids(classes: NDArray[np.int64]) -> NDArray[np.uint32]:
-    return _RAW_ID_OF[np.where(classes == IGNORED, len(CLASSES), classes)]
+_OFFICIAL = {
+    "car": ((10, 252), "6496F5"),
+    "bicycle": ((11,), "64E6F5"),
+    "motorcycle": ((15,), "1E3C96"),
+    "truck": ((18, 258), "501EB4"),
+    "other-vehicle": ((20, 13, 16, 256, 257, 259), "0000FF"),
+    "person": ((30, 254), "FF1E1E"),
+    "bicyclist": ((31, 253), "FF28C8"),
+    "motorcyclist": ((32, 255), "961E5A"),
+    "road": ((40, 60), "FF00FF"),
+    "parking": ((44,), "FF96FF"),
+    "sidewalk": ((48,), "4B004B"),
+    "other-ground": ((49,), "AF004B"),
+    "building": ((50,), "FFC800"),
+    "fence": ((51,), "FF7832"),
+    "vegetation": ((70,), "00AF00"),
+    "trunk": ((71,), "873C00"),
+    "terrain": ((72,), "96F050"),
+    "pole": ((80,), "FFF096"),
+    "traffic-sign": ((81,), "FF0000"),
+}
+
+OFFICIAL = LabelMap(
+    classes=tuple(_OFFICIAL),
+    raw_ids=tuple(ids for ids, _ in _OFFICIAL.values()),
+    colors=tuple(tuple(bytes.fromhex(color)) for _, color in _OFFICIAL.values()),
+    ignored_ids=(0, 1, 52, 99),
+)
+CLASSES = OFFICIAL.classes

@@ -1,50 +1,123 @@
 """The settings of a training run, as presets and as a file in the run folder."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 from dpengine.errors import UsageError
-from dpengine.kitti.features import CHANNELS
-from dpengine.kitti.labels import CLASSES
-from dpengine.sparse.minkunet import PLANS, MinkUNet, Plan
+from dpengine.kitti.augmentation import MIXES, Augmentation
+from dpengine.kitti.dataset import SemanticKitti
+from dpengine.kitti.features import CHANNELS, POINT_CHANNELS
+from dpengine.kitti.kinds import INTERVAL, NAMES, POSITIVE, SWITCH, Kind, choice, number, whole
+from dpengine.kitti.labels import OFFICIAL, LabelMap
+from dpengine.kitti.output import replacing
+from dpengine.kitti.schedules import SCHEDULES
+from dpengine.sparse import MinkUNet, PointVoxelNet, backends
+from dpengine.sparse.minkunet import PLANS
 
 FILE_NAME = "recipe.json"
 _FORMAT_VERSION = 1
 
 
+def _setting(default: Any, kind: Kind, meaning: str) -> Any:
+    """A field that is checked, and that has a flag."""
+    return field(default=default, metadata={"kind": kind, "meaning": meaning})
+
+
 @dataclass(frozen=True)
 class Recipe:
-    plan: Plan
-    voxel_size: float
-    max_yaw: float
-    sector: float | None
-    features: str
-    point_power: float
-    class_balance: float
-    """The classes' weights are their shares of the points, to the power of minus this."""
-    scans_per_batch: int
-    batches_per_step: int
-    learning_rate: float
-    weight_decay: float
-    clip_norm: float
-    steps: int | None
-    epochs: int | None
-    validate_every: str
-    validation_scans: int | None
-    """At most so many, spread over the split, are scored during training."""
-    backend: str = "builtin"
-    seed: int = 0
-    sync_bn: bool = False
+    """The defaults are the full preset's. They also stand in for what a recipe.json lacks."""
 
-    def model(self) -> MinkUNet:
-        return MinkUNet(CHANNELS[self.features], len(CLASSES), self.plan, self.backend)
+    preset: str = "full"
+    data: str | None = None
+    labels: str | None = None
+    label_map: LabelMap = OFFICIAL
+    remission_max: float = _setting(1, POSITIVE, "the top of the scans' remission, such as 255")
+
+    network: str = _setting(
+        "minkunet", choice(["minkunet", "point-voxel"]), "point-voxel adds a branch over the points"
+    )
+    plan: str = _setting("34C", choice(PLANS), "the UNet's depths and widths")
+    backend: str = _setting("builtin", choice(backends.NAMES), "whose sparse layers to train with")
+    voxel_size: float = _setting(0.05, number(0.01, 10), "in metres")
+    features: str = _setting("plain", choice(CHANNELS), "surface suits coarse voxels")
+
+    max_yaw: float = _setting(180, number(0, 180), "turn scans by up to so many degrees")
+    mix: str = _setting("both", choice(MIXES), "LaserMix, PolarMix, or either at random")
+    paste: tuple[str, ...] | None = _setting(
+        None, NAMES.or_none("movable"), "the classes that PolarMix pastes"
+    )
+    sector: float | None = _setting(
+        None, number(0.1, 360).or_none("none"), "train on slices of so many degrees"
+    )
+    focus: float = _setting(0, number(0, 1), "how much slices are aimed at rare classes")
+
+    class_balance: float = _setting(
+        0, number(0, 2), "weigh classes by their share to the power of minus this, such as 0.5"
+    )
+    point_power: float = _setting(0, number(0, 1), "weigh voxels by their points to this power")
+    lovasz: float = _setting(0, number(0), "the weight of an added Lovász loss, such as 1")
+
+    scans_per_batch: int = _setting(2, whole(1), "what a device takes at once")
+    batches_per_step: int = _setting(8, whole(1), "in one update, on any number of devices")
+    steps: int | None = _setting(None, whole(1).or_none("none"), "the run's length, in updates")
+    epochs: int | None = _setting(36, whole(1).or_none("none"), "the run's length, in epochs")
+    learning_rate: float = _setting(0.008, POSITIVE, "AdamW's, at its highest")
+    schedule: str = _setting(
+        "drops", choice(SCHEDULES), "drops: to a tenth at 2/3 and at 8/9 of the run"
+    )
+    weight_decay: float = _setting(0.01, number(0), "AdamW's")
+    clip_norm: float | None = _setting(10, POSITIVE.or_none("none"), "the gradient's largest norm")
+    precision: str = _setting(
+        "auto", choice(["auto", "fp32", "bf16", "fp16"]), "auto is mixed wherever that is faster"
+    )
+    sync_bn: bool = _setting(False, SWITCH, "normalise over all devices' scans at once")
+    seed: int = _setting(0, whole(0), "for the weights and the data")
+    workers: int | None = _setting(None, whole(0).or_none("auto"), "processes that load scans")
+
+    tta: bool = _setting(False, SWITCH, "average the predictions for four mirror images")
+    validate_every: str = _setting("1 epoch", INTERVAL, "how often to validate and save")
+    validation_scans: int | None = _setting(
+        None, whole(1).or_none("all"), "the most to score during training, spread over the split"
+    )
+
+    def __post_init__(self) -> None:
+        for name, setting in SETTINGS.items():
+            if not setting["kind"].accepts(value := getattr(self, name)):
+                raise UsageError(f"{name} must be {setting['kind'].expected}, not {value!r}.")
+        if self.steps is None and self.epochs is None:
+            raise UsageError("The run needs a length. Give --steps or --epochs.")
+
+    def model(self) -> MinkUNet | PointVoxelNet:
+        channels, classes = CHANNELS[self.features], len(self.label_map.classes)
+        if self.network == "minkunet":
+            return MinkUNet(channels, classes, self.plan, self.backend)
+        return PointVoxelNet(channels, POINT_CHANNELS, classes, self.plan, self.backend)
+
+    def dataset(self, split: str, *, labelled: bool = True, augment: bool = False) -> SemanticKitti:
+        if self.data is None:
+            raise UsageError("Give --data, the folder that holds sequences/.")
+        changes = Augmentation(self.max_yaw, self.mix, self.paste, self.sector, self.focus)
+        return SemanticKitti(
+            self.data,
+            split,
+            self.voxel_size,
+            labels=labelled and (self.labels or True),
+            label_map=self.label_map,
+            remission_max=self.remission_max,
+            augment=augment and changes,
+            features=self.features,
+            point_features=self.network == "point-voxel",
+        )
+
+    def contents(self) -> dict[str, Any]:
+        return asdict(self) | ({"label_map": None} if self.label_map == OFFICIAL else {})
 
     def save(self, run_dir: Path) -> None:
-        contents = {"format_version": _FORMAT_VERSION, **asdict(self)}
-        partial = run_dir / f".{FILE_NAME}.partial"
-        partial.write_text(json.dumps(contents, indent=2) + "\n")
-        partial.replace(run_dir / FILE_NAME)
+        text = json.dumps({"format_version": _FORMAT_VERSION, **self.contents()}, indent=2)
+        with replacing(run_dir / FILE_NAME) as file:
+            file.write(f"{text}\n".encode())
 
     @classmethod
     def load(cls, run_dir: Path) -> "Recipe":
@@ -54,52 +127,45 @@ class Recipe:
                 f"{run_dir} has no {FILE_NAME}. Give the --run-dir of `dpengine kitti train`."
             )
         try:
-            contents = json.loads(path.read_bytes())
+            contents = _with_tuples(json.loads(path.read_bytes()))
             version = contents.pop("format_version")
             if version <= _FORMAT_VERSION:
-                plan = contents.pop("plan")
-                plan |= {"blocks": tuple(plan["blocks"]), "widths": tuple(plan["widths"])}
-                return cls(Plan(**plan), **contents)
+                own_map = contents.pop("label_map", None)
+                return cls(**contents, label_map=LabelMap(**own_map) if own_map else OFFICIAL)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise UsageError(f"{path} is damaged ({error!r}). Restore or correct it.") from error
+            raise UsageError(f"{path} is damaged ({error}). Restore or correct it.") from error
         raise UsageError(f"{path} has the newer format {version}. Upgrade dpengine.")
 
 
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_tuples(item) for key, item in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+
+
+SETTINGS = {each.name: each.metadata for each in fields(Recipe) if each.metadata}
+
 PRESETS = {
     "quick": Recipe(
-        Plan((1,) * 8, (16, 32, 48, 64, 48, 32, 32, 24), stem_width=16, stem_size=3),
+        preset="quick",
+        plan="narrow",
         voxel_size=0.2,
-        max_yaw=10,
-        sector=8,
         features="surface",
-        point_power=0.75,
+        max_yaw=10,
+        mix="none",
+        sector=8,
+        focus=0.5,
         class_balance=0.7,
+        point_power=0.75,
+        lovasz=1,
         scans_per_batch=10,
         batches_per_step=2,
-        learning_rate=0.008,
-        weight_decay=1.2,  # this much keeps a short run from learning its few scenes by heart
-        clip_norm=10,
         steps=2000,
         epochs=None,
+        schedule="one-cycle",
+        weight_decay=1.2,  # this much keeps a short run from learning its few scenes by heart
         validate_every="200 steps",
         validation_scans=20,
     ),
-    "full": Recipe(
-        PLANS["34C"],
-        voxel_size=0.05,
-        max_yaw=180,
-        sector=None,
-        features="plain",
-        point_power=0,
-        class_balance=0,
-        scans_per_batch=2,
-        batches_per_step=8,
-        learning_rate=0.008,
-        weight_decay=0.01,
-        clip_norm=10,
-        steps=None,
-        epochs=36,
-        validate_every="1 epoch",
-        validation_scans=None,
-    ),
+    "full": Recipe(),
 }

@@ -1,58 +1,100 @@
-"""Engine steps for a model that maps `(features, coordinates)` to a row of logits per voxel."""
+"""Engine steps for a `PointVoxelNet`, or any model from `(features, coordinates)` to logits."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from dpengine.kitti.labels import IGNORED
+from dpengine.errors import UsageError
+from dpengine.kitti.labels import CLASSES
+from dpengine.kitti.lovasz import lovasz_softmax
 from dpengine.kitti.scoring import accuracy, class_iou, confusion_matrix, mean_iou
 from dpengine.parallel.transfer import to_device
+from dpengine.sparse.point_voxel import PointVoxelNet
+from dpengine.sparse.voxels import IGNORED, to_points
 from dpengine.training.criteria import counted
 from dpengine.training.quantity import Mean, Quantity, Sum
 
 Batch = Mapping[str, Tensor]
+Views = Batch | Sequence[Batch]
+"""A batch, or several of the same points, whose predictions are averaged."""
 
 
 def training_step(
-    model: nn.Module, batch: Batch, weight: Tensor | None = None, point_power: float = 0
+    model: nn.Module,
+    batch: Batch,
+    weight: Tensor | None = None,
+    point_power: float = 0,
+    lovasz: float = 0,
 ) -> Quantity:
-    """Cross-entropy, as a weighted mean over the labelled voxels.
+    """Cross-entropy as a weighted mean, plus `lovasz` times the batch's Lovász loss.
 
     A voxel counts for its class's `weight` times its number of points to the `point_power`. At 1,
-    near voxels matter as much as they do in the scores.
+    near voxels matter as much as they do in the scores. A `PointVoxelNet`'s points share theirs.
     """
-    labels = batch["labels"]
-    shares = batch["points"].float().pow(point_power) * (labels != IGNORED)
+    logits, sizes = _logits(model, batch), batch["points"].float()
+    labels, shares = batch["labels"], sizes.pow(point_power)
+    if isinstance(model, PointVoxelNet):
+        labels = batch["point_labels"].where(batch["point_voxel"] >= 0, IGNORED)
+        shares = to_points(shares / sizes, batch["point_voxel"], 0)
+    shares = shares * (labels != IGNORED)
     if weight is not None:
         shares = shares * to_device(weight, labels.device)[labels.clamp(min=0)]
-    losses = cross_entropy(_logits(model, batch), labels, reduction="none")
-    return Mean((losses * shares).sum() / shares.sum(), shares.sum())
+    loss = (cross_entropy(logits, labels, reduction="none") * shares).sum() / shares.sum()
+    if lovasz:
+        loss = loss + lovasz * lovasz_softmax(logits, labels)
+    return Mean(loss, shares.sum())
 
 
-def scoring_step(model: nn.Module, batch: Batch) -> dict[str, Quantity | Tensor]:
-    """The loss, and over the points the official "miou", "accuracy" and "per_class_iou/<class>"."""
-    logits = _logits(model, batch)
-    confusion = confusion_matrix(batch["point_labels"], _point_classes(logits, batch))
+def scoring_step(
+    model: nn.Module, batch: Views, classes: Sequence[str] = CLASSES
+) -> dict[str, Quantity | Tensor]:
+    """Over the points: "loss", "miou", "accuracy", "per_class_iou/<class>" and "confusion"."""
+    logits, first = _point_logits(model, batch)
+    if logits.shape[1] != len(classes):
+        raise UsageError(
+            f"The model has {logits.shape[1]} classes, not {len(classes)}. Give their names: "
+            "functools.partial(scoring_step, classes=label_map.classes)."
+        )
+    truth, seen = first["point_labels"], first["point_voxel"] >= 0
+    confusion = confusion_matrix(truth, logits.argmax(dim=1).where(seen, IGNORED), len(classes))
     return {
-        "loss": counted(cross_entropy, logits, batch["labels"]),
+        "loss": counted(cross_entropy, logits, truth.where(seen, IGNORED)),
         "miou": Sum(confusion, finish=mean_iou),
         "accuracy": Sum(confusion, finish=accuracy),
-        "per_class_iou": Sum(confusion, finish=class_iou),
+        "per_class_iou": Sum(confusion, finish=partial(class_iou, names=classes)),
+        "confusion": Sum(confusion),
     }
 
 
-def prediction_step(model: nn.Module, batch: Batch) -> Tensor:
+def prediction_step(model: nn.Module, batch: Views) -> Tensor:
     """A class for every original point; `IGNORED` for those that the network didn't see."""
-    return _point_classes(_logits(model, batch), batch)
+    logits, first = _point_logits(model, batch)
+    return logits.argmax(dim=1).where(first["point_voxel"] >= 0, IGNORED)
 
 
 def _logits(model: nn.Module, batch: Batch) -> Tensor:
-    logits: Tensor = model(batch["features"], batch["coordinates"])
-    return logits
+    """A row for each point from a `PointVoxelNet`, else for each voxel."""
+    inputs = [batch["features"], batch["coordinates"]]
+    if not isinstance(model, PointVoxelNet):
+        return torch.as_tensor(model(*inputs))
+    if "point_features" not in batch:
+        raise UsageError("A PointVoxelNet needs SemanticKitti(..., point_features=True).")
+    return torch.as_tensor(model(*inputs, batch["point_features"], batch["point_voxel"])["logits"])
 
 
-def _point_classes(logits: Tensor, batch: Batch) -> Tensor:
-    voxel = batch["point_voxel"]
-    return torch.where(voxel >= 0, logits.argmax(dim=1)[voxel], IGNORED)
+def _point_logits(model: nn.Module, batch: Views) -> tuple[Tensor, Batch]:
+    """With the first view. Several give the logarithm of their summed probabilities."""
+
+    def of_points(view: Batch) -> Tensor:
+        logits = _logits(model, view).float()
+        is_by_point = isinstance(model, PointVoxelNet)
+        return logits if is_by_point else to_points(logits, view["point_voxel"], 0)
+
+    if isinstance(batch, Mapping):
+        return of_points(batch), batch
+    return torch.stack([of_points(view).log_softmax(dim=1) for view in batch]).logsumexp(0), batch[
+        0
+    ]

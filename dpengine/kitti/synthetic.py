@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from dpengine.errors import UsageError
 from dpengine.kitti import lidar
-from dpengine.kitti.files import write_labels
-from dpengine.kitti.folders import SPLITS, SYNTHETIC_NOTE
-from dpengine.kitti.labels import CLASSES, IGNORED
+from dpengine.kitti.folders import SYNTHETIC_NOTE
+from dpengine.kitti.labels import CLASSES, OFFICIAL
 from dpengine.kitti.street import street
+from dpengine.sparse.voxels import IGNORED
 
 _RANGE = 50.0
 _REMISSION = np.random.default_rng(0).permutation(np.linspace(0.1, 0.8, len(CLASSES)))
@@ -30,15 +30,16 @@ def write_synthetic(
     root.mkdir(parents=True, exist_ok=True)
     (root / SYNTHETIC_NOTE).write_text("Synthetic scans made by dpengine. Not SemanticKITTI.\n")
     directions = lidar.rays(beams, columns)
-    sequences = [sequence for split in SPLITS.values() for sequence in split]
+    sequences = [*OFFICIAL.train, *OFFICIAL.val, *OFFICIAL.test]
     for sequence in sequences:
         folder = root / "sequences" / f"{sequence:02}"
         (folder / "velodyne").mkdir(parents=True, exist_ok=True)
         for frame in range(scans):
             points, classes = _scan(directions, np.random.default_rng([sequence, frame]))
             (folder / "velodyne" / f"{frame:06}.bin").write_bytes(points.tobytes())
-            if sequence not in SPLITS["test"]:
-                write_labels(folder / "labels" / f"{frame:06}.label", classes)
+            if sequence not in OFFICIAL.test:
+                (folder / "labels").mkdir(exist_ok=True)
+                OFFICIAL.to_raw_ids(classes).tofile(folder / "labels" / f"{frame:06}.label")
     return scans * len(sequences)
 
 

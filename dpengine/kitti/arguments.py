@@ -1,0 +1,157 @@
+"""The arguments of `dpengine kitti ...`, and their help."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from dpengine.kitti import commands, drawing
+from dpengine.kitti.flags import add_settings, parser_of
+from dpengine.kitti.kinds import number, whole
+from dpengine.kitti.labels import SPLITS
+from dpengine.kitti.recipe import PRESETS, SETTINGS
+
+_OF_A_TRAINED_RUN = ("remission_max", "tta")
+
+
+def add_commands(parser: ArgumentParser) -> None:
+    parser.description = "LiDAR segmentation on SemanticKITTI, from the download to a submission."
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[[Namespace], None], example: str) -> ArgumentParser:
+        name = run.__name__
+        epilog = f"For example: dpengine kitti {name} {example}"
+        own = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__, epilog=epilog)
+        own.set_defaults(run=run)
+        return own
+
+    _check(command(commands.check, "--data kitti"))
+    _train(command(commands.train, "--data kitti --run-dir runs/full --preset full"))
+    _evaluate(command(commands.evaluate, "--run-dir runs/full --checkpoint best --tta"))
+    _predict(command(commands.predict, "--run-dir runs/full --zip submission.zip"))
+    _score(command(commands.score, "--data kitti --predictions out --json"))
+    _picture(command(commands.picture, "--run-dir runs/full --scan 08/000009 --out scan.png"))
+    _synthesize(command(commands.synthesize, "--out synthetic"))
+
+
+def _check(parser: ArgumentParser) -> None:
+    _data(parser, required=True)
+    _label_map(parser)
+    parser.add_argument("--all", action="store_true", help="read every file, not about 200 scans")
+    add_settings(parser, ["remission_max"])
+
+
+def _train(parser: ArgumentParser) -> None:
+    _data(parser)
+    _label_map(parser)
+    _path(parser, "--run-dir", "DIR", "for the run's settings, logs and checkpoints", required=True)
+    _devices(parser)
+    parser.add_argument(
+        "--preset",
+        choices=list(PRESETS),
+        help="quick (default): a small model for a CPU; full: the published MinkUNet34 recipe",
+    )
+    parser.add_argument("--resume", action="store_true", help="continue the run in --run-dir")
+    _scores(parser, "in the run folder")
+    add_settings(parser, SETTINGS)
+
+
+def _evaluate(parser: ArgumentParser) -> None:
+    _data(parser)
+    _path(parser, "--run-dir", "DIR", "the folder of a trained run", required=True)
+    _trained(parser)
+    _scores(parser, "in the run folder")
+
+
+def _predict(parser: ArgumentParser) -> None:
+    _data(parser, labels=False)
+    _path(parser, "--run-dir", "DIR", "the folder of a trained run", required=True)
+    _trained(parser)
+    parser.add_argument("--split", choices=SPLITS, default="test", help="(default: test)")
+    _path(parser, "--out", "DIR", "where to write sequences/NN/predictions/")
+    parser.add_argument(
+        "--zip",
+        nargs="?",
+        const=True,
+        type=_expanded,
+        metavar="FILE",
+        help="write a submission (default: submission.zip, in --out or else in the run folder)",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace earlier predictions")
+
+
+def _score(parser: ArgumentParser) -> None:
+    _data(parser, required=True)
+    _label_map(parser)
+    _path(parser, "--predictions", "DIR", "holds sequences/NN/predictions/", required=True)
+    parser.add_argument("--split", choices=SPLITS, default="val", help="(default: val)")
+    _scores(parser, "in --predictions")
+
+
+def _picture(parser: ArgumentParser) -> None:
+    _data(parser)
+    _label_map(parser)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--run-dir", type=_expanded, metavar="DIR", help="predict with this run")
+    source.add_argument("--predictions", type=_expanded, metavar="DIR", help="or show label files")
+    _trained(parser)
+    parser.add_argument(
+        "--scan", type=_scan, metavar="NN/NNNNNN", help="(default: the first validation scan)"
+    )
+    parser.add_argument(
+        "--radius",
+        type=parser_of(number(1, 1000)),
+        default=drawing.RADIUS,
+        metavar="X",
+        help="metres shown on each side of the sensor (default: %(default)g)",
+    )
+    _path(parser, "--out", "FILE", "the PNG to write", required=True)
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier picture")
+
+
+def _synthesize(parser: ArgumentParser) -> None:
+    _path(parser, "--out", "DIR", "where to write sequences/", required=True)
+    parser.add_argument(
+        "--scans", type=parser_of(whole(1)), default=4, metavar="N", help="a sequence (default: 4)"
+    )
+
+
+def _data(parser: ArgumentParser, required: bool = False, labels: bool = True) -> None:
+    recorded = "" if required else " (default: the one that the run folder records)"
+    _path(parser, "--data", "DIR", f"the folder that holds sequences/{recorded}", required)
+    if labels:
+        _path(parser, "--labels", "DIR", "the labels' folder, if they were unpacked elsewhere")
+
+
+def _label_map(parser: ArgumentParser) -> None:
+    _path(parser, "--label-map", "FILE", "your own classes and splits, in the official YAML layout")
+
+
+def _devices(parser: ArgumentParser) -> None:
+    parser.add_argument("--devices", help="such as 0,1 or cpu,cpu (default: every GPU, else cpu)")
+
+
+def _trained(parser: ArgumentParser) -> None:
+    parser.add_argument("--checkpoint", default="last", help="last (default), best, or a file")
+    _devices(parser)
+    add_settings(parser, _OF_A_TRAINED_RUN, default="the run's")
+    add_settings(parser, ["precision", "workers"])
+
+
+def _scores(parser: ArgumentParser, where: str) -> None:
+    parser.add_argument("--json", action="store_true", help="print the scores as one JSON object")
+    _path(parser, "--table", "FILE", f"a CSV file for the scores (default: a new one {where})")
+
+
+def _path(parser: ArgumentParser, flag: str, kind: str, text: str, required: bool = False) -> None:
+    parser.add_argument(flag, type=_expanded, required=required, metavar=kind, help=text)
+
+
+def _expanded(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _scan(text: str) -> tuple[int, int | None]:
+    if not (match := re.fullmatch(r"(\d{1,9})(?:/(\d{1,20}))?", text)):
+        raise ArgumentTypeError(f"expected a sequence and a frame, such as 08/9, not {text!r}")
+    return int(match[1]), int(match[2]) if match[2] else None

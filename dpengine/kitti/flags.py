@@ -1,0 +1,90 @@
+"""A recipe's settings as command-line flags, and the recipe that given flags ask for."""
+
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from dpengine.errors import UsageError
+from dpengine.kitti.kinds import SWITCH, Kind
+from dpengine.kitti.labels import LabelMap
+from dpengine.kitti.recipe import FILE_NAME, PRESETS, SETTINGS, Recipe
+from dpengine.training.run_dir import holds_a_run
+
+# The others would not fit the checkpoint, or would make the record untrue of the steps so far.
+_MAY_CHANGE_ON_RESUME = {
+    *("data", "labels", "remission_max", "steps", "epochs"),
+    *("backend", "precision", "workers", "tta", "validate_every", "validation_scans"),
+}
+
+
+def add_settings(parser: ArgumentParser, names: Iterable[str], default: str | None = None) -> None:
+    """A flag that isn't given is absent from the arguments. Its help has the presets' values."""
+    for name in names:
+        kind, meaning = SETTINGS[name]["kind"], SETTINGS[name]["meaning"]
+        options: dict[str, Any] = {"type": parser_of(kind), "metavar": kind.placeholder}
+        if kind is SWITCH:
+            options = {"action": BooleanOptionalAction}
+        note = f"default: {default}" if default else _preset_values(name)
+        parser.add_argument(_flag(name), default=SUPPRESS, help=f"{meaning} ({note})", **options)
+
+
+def parser_of(kind: Kind) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if kind.accepts(value := kind.parse(text)):
+                return value
+        except ValueError:
+            pass
+        raise ArgumentTypeError(f"expected {kind.expected}, not {text!r}")
+
+    return parse
+
+
+def recipe_to_train(args: Namespace) -> Recipe:
+    asked = _changes(args)
+    if args.label_map:
+        asked["label_map"] = LabelMap.load(args.label_map)
+    if not (args.resume and ((args.run_dir / FILE_NAME).exists() or holds_a_run(args.run_dir))):
+        return replace(PRESETS[args.preset or "quick"], **asked)
+    saved = _saved(args)
+    for name, value in (asked | {"preset": args.preset or saved.preset}).items():
+        if value != getattr(saved, name) and name not in _MAY_CHANGE_ON_RESUME:
+            raise UsageError(
+                f"{args.run_dir} was trained with another {name.replace('_', ' ')}. Leave "
+                f"{_flag(name)} out, or start a new run in another --run-dir."
+            )
+    return replace(saved, **asked)
+
+
+def recipe_of_run(args: Namespace) -> Recipe:
+    # The run may have moved to other hardware, so these two are chosen anew.
+    return replace(_saved(args), **{"precision": "auto", "workers": None, **_changes(args)})
+
+
+def _saved(args: Namespace) -> Recipe:
+    saved = Recipe.load(args.run_dir)
+    is_other_data = args.data and str(args.data.absolute()) != saved.data
+    return replace(saved, labels=None) if is_other_data else saved
+
+
+def _changes(args: Namespace) -> dict[str, Any]:
+    given = {name: value for name, value in vars(args).items() if name in SETTINGS}
+    if given.get("steps") or given.get("epochs"):
+        given = {"steps": None, "epochs": None} | given
+    folders = {name: getattr(args, name, None) for name in ("data", "labels")}
+    return given | {name: str(path.absolute()) for name, path in folders.items() if path}
+
+
+def _preset_values(name: str) -> str:
+    def typed(value: Any) -> str:
+        if isinstance(value, bool):
+            return "on" if value else "off"
+        return SETTINGS[name]["kind"].placeholder.split("|")[-1] if value is None else str(value)
+
+    quick, full = (typed(getattr(PRESETS[preset], name)) for preset in ("quick", "full"))
+    return f"default: {quick}" if quick == full else f"quick: {quick}, full: {full}"
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

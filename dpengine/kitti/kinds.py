@@ -1,0 +1,63 @@
+"""The kinds of value that a setting can have: how each is typed, and what it may be."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from dpengine.errors import UsageError
+from dpengine.training.trigger import Trigger
+
+
+@dataclass(frozen=True)
+class Kind:
+    placeholder: str
+    expected: str
+    parse: Callable[[str], Any]
+    accepts: Callable[[Any], bool]
+
+    def or_none(self, word: str) -> "Kind":
+        """The same, or None, which is typed as `word`."""
+        return Kind(
+            f"{self.placeholder}|{word}",
+            f"{self.expected}, or {word}",
+            lambda text: None if text == word else self.parse(text),
+            lambda value: value is None or self.accepts(value),
+        )
+
+
+def whole(least: int) -> Kind:
+    expected = f"a whole number of {least} or more"
+    return Kind("N", expected, int, lambda value: type(value) is int and least <= value < 2**63)
+
+
+def number(least: float, most: float = math.inf) -> Kind:
+    def accepts(value: Any) -> bool:
+        return type(value) in (int, float) and least <= value <= most and value < math.inf
+
+    limits = f"from {least:g} to {most:g}" if most < math.inf else f"of {least:g} or more"
+    return Kind("X", f"a number {limits}", float, accepts)
+
+
+def choice(options: Iterable[str]) -> Kind:
+    names = list(options)
+    return Kind("|".join(names), f"one of {', '.join(names)}", str, lambda value: value in names)
+
+
+def _is_interval(value: Any) -> bool:
+    try:
+        Trigger(value)
+    except UsageError:
+        return False
+    return True
+
+
+SWITCH = Kind("", "true or false", bool, lambda value: isinstance(value, bool))
+POSITIVE = Kind("X", "a number above 0", float, lambda x: number(0).accepts(x) and x > 0)
+INTERVAL = Kind("INTERVAL", 'such as "500 steps", "1 epoch" or "15 min"', str, _is_interval)
+NAMES = Kind(
+    "A,B",
+    "names with commas between them",
+    lambda text: tuple(name.strip() for name in text.split(",") if name.strip()),
+    lambda value: isinstance(value, tuple) and all(isinstance(name, str) for name in value),
+)

@@ -1,0 +1,122 @@
+"""Files of predictions: writing them, packing them as a submission, and scoring them."""
+
+import time
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from dpengine.errors import UsageError
+from dpengine.kitti import files
+from dpengine.kitti.folders import Scan, Split, Tree, listed, sequences_of
+from dpengine.kitti.labels import LabelMap
+from dpengine.kitti.output import replacing
+from dpengine.kitti.scoring import accuracy, class_iou, confusion_matrix, mean_iou
+from dpengine.training.console import plural, say
+
+Writer = Callable[[Scan, bytes], None]
+
+
+def folder_writer(root: Path) -> Writer:
+    def write(scan: Scan, contents: bytes) -> None:
+        with replacing(root / scan.prediction_name) as file:
+            file.write(contents)
+
+    return write
+
+
+@contextmanager
+def submission_writer(path: Path, split: Split) -> Iterator[Writer]:
+    """Writes a zip for the benchmark's server, which appears only once it is complete."""
+    if split.name != "test":
+        raise UsageError("A submission holds the test split. Use --split test, or --out for --zip.")
+    if path.suffix != ".zip":
+        raise UsageError(f"A submission's name must end in .zip, which {path} doesn't.")
+    if split.missing_sequences:
+        raise UsageError(
+            f"A submission must cover {listed(split.missing_sequences)} too. Add those scans, or "
+            "write the others' predictions with --out alone."
+        )
+    if split.is_partial:
+        warnings.warn(
+            f"The benchmark's server expects {split.official_size} predictions, and this "
+            f"submission will have {len(split.scans)}. `dpengine kitti check` shows the gaps.",
+            stacklevel=3,
+        )
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+
+        def add(name: str, contents: bytes = b"") -> None:
+            entry = zipfile.ZipInfo(name, time.localtime()[:6])
+            entry.external_attr = 0o100644 << 16 if contents else 0o40755 << 16 | 0x10  # the mode
+            archive.writestr(entry, contents, zipfile.ZIP_DEFLATED if contents else None)
+
+        add("sequences/")  # the server looks for the folders' own entries
+        for sequence in sorted({scan.sequence for scan in split.scans}):
+            add(f"sequences/{sequence:02}/")
+            add(f"sequences/{sequence:02}/predictions/")
+        yield lambda scan, contents: add(scan.prediction_name, contents)
+
+
+def score_files(
+    data: Path, labels: Path | None, predictions: Path, split: str, label_map: LabelMap
+) -> dict[str, Any]:
+    """The scores of every labelled scan of the split. The scans themselves may be absent."""
+    confusion, classes, doubted = torch.tensor(0), label_map.classes, False
+    pairs = _pairs(data, labels, predictions, split, label_map)
+    for paths in tqdm(pairs, "scoring", unit="scan", disable=None):
+        truth, prediction = (files.read_labels(path, label_map) for path in paths)
+        if not doubted and (doubted := _may_be_training_ids(truth, prediction, label_map)):
+            warnings.warn(
+                f"{paths[1]} has no id above {len(classes)}, so it may hold training ids. It is "
+                "scored as raw ids; if it is wrong so, map it through learning_map_inv.",
+                stacklevel=2,
+            )
+        pair = torch.from_numpy(truth), torch.from_numpy(prediction)
+        confusion = confusion + confusion_matrix(*pair, len(classes))
+    per_class = {f"per_class_iou/{k}": x for k, x in class_iou(confusion, classes).items()}
+    return {"miou": mean_iou(confusion), "accuracy": accuracy(confusion), **per_class}
+
+
+def _pairs(
+    data: Path, labels: Path | None, predictions: Path, split: str, label_map: LabelMap
+) -> list[tuple[Path, Path]]:
+    """Each file of labels with its prediction, once all their sizes have been checked."""
+    sequences = sequences_of(split, label_map)
+    truth_tree, predicted_tree = Tree(labels or data, "labels"), Tree(predictions, "predictions")
+    scans = Tree(data, "velodyne").files(sequences)
+    truths, predicted = truth_tree.files(sequences), predicted_tree.files(sequences)
+    if not truths:
+        raise truth_tree.lacks(split, sequences)
+    if missing := [key for key in truths if key not in predicted]:
+        raise UsageError(
+            f"{predicted_tree.expected(*missing[0])} is missing: it is the prediction for "
+            f"{truths[missing[0]]}. {len(missing)} of the {len(truths)} labelled scans have none. "
+            f"Predict the whole {split} split."
+        )
+    for key, truth in truths.items():
+        points = files.check_sizes(scans[key], truth) if key in scans else files.count_labels(truth)
+        files.require_label_count(predicted[key], points, truth)
+    found = {sequence for sequence, _ in truths}
+    parts = [f"{split}: {plural(len(truths), 'labelled scan')} from {listed(found)}"]
+    if absent := set(sequences) - found:
+        parts.append(f"none from {listed(absent)}")
+    if unlabelled := (scans.keys() | predicted.keys()) - truths.keys():
+        parts.append(f"{plural(len(unlabelled), 'scan')} without labels left out")
+    say("; ".join(parts))
+    return [(truth, predicted[key]) for key, truth in truths.items()]
+
+
+def _may_be_training_ids(
+    truth: NDArray[np.int64], prediction: NDArray[np.int64], label_map: LabelMap
+) -> bool:
+    """Some training ids are raw ids too, as 15 is of vegetation and of motorcycles."""
+    is_low = np.array([*(min(ids) <= len(label_map.classes) for ids in label_map.raw_ids), True])
+    low_truth, low_prediction = (is_low[classes.clip(min=-1)] for classes in (truth, prediction))
+    return bool(low_prediction.all() and prediction.max() >= 0 and low_truth.mean() < 0.5)
