@@ -1,17 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+FREE := .venv-free-threaded
 SYNTHETIC := runs/synthetic-scans
 
 # make demo [DATA=DIR] [DEVICES=0,1] [STEPS=N]
-DEVICES ?= cpu,cpu
 STEPS ?= 450
 
-.PHONY: demo test minkowski test-minkowski lint bench gpu-check
+.PHONY: demo test minkowski test-minkowski test-free-threaded lint bench bench-free-threaded gpu-check
 
 demo: $(INSTALLED)
 	$(if $(DATA),,$(BIN)/dpengine kitti synthesize --out $(SYNTHETIC))
-	$(BIN)/dpengine kitti train --data "$(or $(DATA),$(SYNTHETIC))" --devices $(DEVICES) \
+	$(BIN)/dpengine kitti train --data "$(or $(DATA),$(SYNTHETIC))" --devices $(or $(DEVICES),cpu,cpu) \
 		--steps $(STEPS) --run-dir runs/demo-$$(date +%Y-%m-%d_%H-%M-%S)
 	@echo "(TensorBoard is installed as $(BIN)/tensorboard)"
 
@@ -30,8 +30,24 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# make bench [DATA=DIR] [DEVICES=0,1,2,3] [ONLY="scaling overhead"]
+BENCH = -m benchmarks $(if $(DATA),--data "$(DATA)") $(if $(DEVICES),--devices $(DEVICES))
+
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)")
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[bench]"
+	$(BIN)/python $(BENCH) $(if $(ONLY),--only $(ONLY))
+
+# Without PYTHON_GIL=0, importing Triton would turn the lock back on.
+test-free-threaded: $(FREE)/.installed
+	PYTHON_GIL=0 $(FREE)/bin/python -m pytest -m "not minkowski"
+
+bench-free-threaded: $(FREE)/.installed
+	PYTHON_GIL=0 $(FREE)/bin/python $(BENCH) --only $(or $(ONLY),launch-bound)
+
+$(FREE)/.installed: setup.cfg constraints.txt
+	scripts/free-threaded-env.sh $(FREE)
+	$(FREE)/bin/python -m pip install -q -c constraints.txt -e ".[test]"
+	touch $@
 
 # Installs nothing: it uses the machine's own Python and torch.
 gpu-check:

@@ -1,57 +1,42 @@
 """The Engine on GPUs, against a plain loop and torch's DataParallel."""
 
-from itertools import pairwise
+import warnings
 
 import torch
-from torch import nn
-from torch.nn import functional as F
 
-from benchmarks.timing import in_turn, speedup, summary
-from benchmarks.workloads import engine_epoch, loader
-from dpengine.kitti.recipe import PRESETS
+from benchmarks import contenders, workloads
+from benchmarks.timing import readings, speedup, summary
 
 
-def convnet():
-    widths = [3, 64, 128, 128, 256, 256, 256]
-    stages = [
-        nn.Sequential(nn.Conv2d(incoming, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU())
-        for incoming, width in pairwise(widths)
-    ]
-    return nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 10))
+def gpu(setup):
+    """A single card is listed twice."""
+    if setup.devices[0].type != "cuda":
+        yield "GPU rows", "not measured: no GPU"
+        return
+    first = setup.devices[0]
+    for workload in (workloads.RESNET50, workloads.minkunet_for(first, setup.data)):
+        yield from _one_card(workload, first, setup.repeats)
+    devices = setup.devices * (2 if len(setup.devices) == 1 else 1)
+    peers = [contenders.data_parallel, contenders.engine]
+    theirs, ours = readings([peer(workloads.RESNET50, devices) for peer in peers], setup.repeats)
+    yield f"ResNet-50 on {len(devices)}: speed over torch's DataParallel", speedup(ours, theirs)
 
 
-def plain_epoch(model, device, batches):
-    optimizer = torch.optim.AdamW(model.to(device).parameters())
-
-    def epoch():
-        for images, labels in batches:
-            optimizer.zero_grad()
-            F.cross_entropy(model(images.to(device)), labels.to(device)).backward()
-            optimizer.step()
-
-    return epoch
+def _one_card(workload, device, repeats):
+    engine = contenders.engine(workload, [device])
+    plain, ours = readings([contenders.plain(workload, device), engine], repeats)
+    yield f"{workload.name}: batches a second", summary([1 / t for t in ours])
+    yield f"{workload.name}: speed over a plain loop's", speedup(ours, plain)
+    yield f"{workload.name}: host waits a step", f"{_waits(engine) / workload.steps:.1f}"
 
 
-def dense(devices, repeats, images=128):
-    batches = [(torch.randn(images, 3, 64, 64), torch.randint(10, (images,))) for _ in range(10)]
-    options = {"step": None, "loss": F.cross_entropy, "split": True}
-    plain, one, theirs, two = in_turn(
-        [
-            plain_epoch(convnet(), devices[0], batches),
-            engine_epoch(convnet(), devices[:1], batches, **options),
-            plain_epoch(nn.DataParallel(convnet(), devices), devices[0], batches),
-            engine_epoch(convnet(), devices, batches, **options),
-        ],
-        repeats,
-    )
-    yield f"convnet: {devices[:1]} over a plain loop", speedup(one, plain)
-    yield f"convnet: {devices} over torch's DataParallel", speedup(two, theirs)
-
-
-def sparse(devices, data, repeats, recipe=PRESETS["full"]):
-    batches = list(loader(data, recipe.voxel_size, 8))
-    layouts = [devices[:1], devices]
-    contenders = [engine_epoch(recipe.model(), own, batches, precision="bf16") for own in layouts]
-    for own, times in zip(layouts, in_turn(contenders, repeats), strict=True):
-        rates = [len(batches) / seconds for seconds in times]
-        yield f"MinkUNet34C at 5 cm in bf16: scans a second on {own}", summary(rates)
+def _waits(measure):
+    """As torch's own detector counts them."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            measure()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(each.message) for each in caught)

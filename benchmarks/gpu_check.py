@@ -1,11 +1,11 @@
-"""The GPU tests and benchmarks, on this machine's own Python and torch, as one table."""
+"""The GPU tests and benchmarks, on this machine's own Python and torch, in one go."""
 
 import argparse
 import subprocess
 import sys
 from importlib.util import find_spec
 
-NEEDED = ["torch", "numpy", "tqdm", "tensorboardX", "pytest"]
+NEEDED = ["torch", "numpy", "tqdm", "tensorboardX", "yaml", "PIL", "pytest"]
 
 
 def run_tests():
@@ -30,25 +30,14 @@ def main():
 
     import torch
 
-    from benchmarks import gpu
-    from benchmarks.timing import print_table
-    from benchmarks.workloads import scans
+    from benchmarks.__main__ import main as benchmark
 
-    count = torch.cuda.device_count()
-    if not count:
+    if not torch.cuda.device_count():
         return f"Nothing was checked: torch {torch.__version__} sees no GPU on this machine."
-    devices = list(range(count)) if count > 1 else [0, 0]
     passed, outcome = run_tests()
-    with scans(args.data) as (data, kind):
-        print_table(
-            [
-                ("hardware", f"{count} x {torch.cuda.get_device_name(0)}"),
-                ("software and data", f"torch {torch.__version__}, {kind}"),
-                ("tests", outcome),
-                *gpu.dense(devices, args.repeats),
-                *gpu.sparse(devices, data, args.repeats),
-            ]
-        )
+    print(f"Tests: {outcome}", flush=True)
+    data = ["--data", args.data] if args.data else []
+    benchmark(["--only", "gpu", "overhead", "--repeats", str(args.repeats), *data])
     return 0 if passed else 1
 
 

@@ -2,27 +2,40 @@
 
 import statistics
 import time
+from functools import partial
 
 import torch
 
 
+def now():
+    """The time, once every GPU that is in use has caught up."""
+    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        if torch.cuda.memory_reserved(index):
+            torch.cuda.synchronize(index)
+    return time.perf_counter()
+
+
 def seconds(function):
-    _wait_for_gpus()
-    start = time.perf_counter()
+    start = now()
     function()
-    _wait_for_gpus()
-    return time.perf_counter() - start
+    return now() - start
 
 
-def in_turn(contenders, repeats):
-    """Each contender's times, after a first call that isn't counted."""
-    rounds = [[seconds(contender) for contender in contenders] for _ in range(repeats + 1)]
+def in_turn(functions, repeats):
+    """Each function's times, after a first call that isn't counted."""
+    return readings([partial(seconds, function) for function in functions], repeats)
+
+
+def readings(measures, repeats):
+    """As `in_turn`, for functions that return a time which they took themselves."""
+    rounds = [[measure() for measure in measures] for _ in range(repeats + 1)]
     return list(zip(*rounds[1:], strict=True))
 
 
-def summary(values):
+def summary(values, digits=2):
     """The median, with the range."""
-    return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
+    median, low, high = statistics.median(values), min(values), max(values)
+    return f"{median:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
 
 
 def speedup(times, baseline):
@@ -33,8 +46,3 @@ def print_table(rows):
     width = max(len(name) for name, _ in rows)
     for name, value in rows:
         print(f"{name:<{width}}  {value}", flush=True)
-
-
-def _wait_for_gpus():
-    for index in range(torch.cuda.device_count()):
-        torch.cuda.synchronize(index)

@@ -1,5 +1,6 @@
 """The built-in hooks. A hook of your own is any object with some of the same `on_` methods."""
 
+from dpengine.hooks.bottlenecks import Bottlenecks
 from dpengine.hooks.checkpoint import Checkpoint
 from dpengine.hooks.early_stopping import EarlyStopping
 from dpengine.hooks.faults import Faults
@@ -16,6 +17,7 @@ from dpengine.hooks.weight_average import WeightAverage
 
 __all__ = [
     "BatchNormMomentum",
+    "Bottlenecks",
     "Checkpoint",
     "EarlyStopping",
     "Faults",

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from dpengine.errors import UsageError
+from dpengine.hooks.bottlenecks import Bottlenecks
 from dpengine.hooks.checkpoint import Checkpoint
 from dpengine.hooks.faults import Faults
 from dpengine.hooks.mirror import Mirror
@@ -22,7 +23,8 @@ def assemble(hooks: Iterable[object], default_hooks: bool) -> list[object]:
         return [kind() for kind in kinds if not any(isinstance(hook, kind) for hook in given)]
 
     # Faults and Validation stay, because a NaN or a val_loader must not be ignored in silence.
-    before = defaults(Record, TensorBoard, Progress, Faults) if default_hooks else defaults(Faults)
+    reporters = (Record, TensorBoard, Progress, Bottlenecks) if default_hooks else ()
+    before = defaults(*reporters, Faults)
     after = defaults(Validation, Checkpoint) if default_hooks else defaults(Validation)
     checkpoints = sum(isinstance(hook, Checkpoint) for hook in [*given, *after])
     if checkpoints > 1:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpengine.parallel import cuda
 from dpengine.parallel.containers import entries, map_leaves, rebuild
 from dpengine.parallel.markers import Marker
 from dpengine.parallel.registry import batch_type_of
@@ -27,6 +28,11 @@ def move(value: Any, device: torch.device) -> Any:
     if callable(getattr(value, "to", None)) and not isinstance(value, nn.Module | type):
         return copy.copy(value).to(device)  # some move themselves in place
     return value
+
+
+def pinned(batch: Any, device: torch.device) -> Any:
+    """A batch whose tensors can be copied to `device` without the host's help."""
+    return map_leaves(lambda x: cuda.pin(x, device) if type(x) is Tensor else x, batch)
 
 
 def cloned(batch: Any) -> Any:

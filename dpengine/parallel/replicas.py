@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import chain, compress
 from typing import Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from dpengine.parallel import peers
+from dpengine.parallel import interpreter, peers
 from dpengine.parallel.backup import Backup
+from dpengine.parallel.devices import CPU
 from dpengine.parallel.hazards import hazard_in
 from dpengine.parallel.lazy import has_lazy_layers, materialize
 from dpengine.parallel.mirror import Mirror
@@ -20,9 +22,11 @@ from dpengine.parallel.summing import Summing
 from dpengine.parallel.survey import Survey
 from dpengine.parallel.workers import Workers
 
+T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
 
 _LARGE_MODEL = 4_000_000
+_WORTH_A_THREAD = 32  # weights
 
 
 class Replicas(Generic[M]):
@@ -46,9 +50,9 @@ class Replicas(Generic[M]):
         self.hazard: str | None = None
         self._mirrors: Sequence[Mirror | None] = [None] * (len(devices) - 1)
         self._snapshot: Snapshot | None = None
-        self._unchecked: list[Snapshot] = []
+        self._unchecked: dict[int, Snapshot] = {}
         """Of the other replicas, where they have run since they were last checked."""
-        self._copies_changed = False
+        self._copies_changed = self._has_many_weights = False
         self._backup: Backup | None = None
         self._written: dict[int, Tensor] | None = None
         self._last_cleared: list[Tensor] = []
@@ -71,21 +75,36 @@ class Replicas(Generic[M]):
         for alias, original in self._aliases:
             alias.data = original  # `original.data = ...` may have given it new storage
         self._broadcast.run()
-        self._unchecked = self._copies
+        self._unchecked = dict(enumerate(self._copies, start=1))
 
-    def check_copies(self) -> None:
+    def check_copies(self, part: slice = slice(None)) -> None:
         """Notice what running has changed in the other replicas, for the next `refresh` to undo.
 
         Done while the devices are still busy, this costs a step nothing.
         """
-        unchecked, self._unchecked = self._unchecked, []
-        self._copies_changed |= not all(map(Snapshot.is_current, unchecked))
+        for index in range(len(self.devices))[part]:
+            if (snapshot := self._unchecked.pop(index, None)) and not snapshot.is_current():
+                self._copies_changed = True
 
     def training(self) -> AbstractContextManager[None]:
         """Around many steps. A small model's update gains less from all cores than they cost."""
         weights = [x for x in self.master.parameters() if not nn.parameter.is_lazy(x)]
         is_small = sum(weight.numel() for weight in weights) < _LARGE_MODEL
         return self.workers.caller_as_first(self.devices) if is_small else nullcontext()
+
+    def share(self, job: Callable[[slice], T]) -> list[T]:
+        """A `Share` for work on each weight. CPU replicas that hold the cores take part in it."""
+        if not self.shares_work:
+            return [job(slice(None))]
+        count = len(self.devices)
+        jobs = [partial(job, slice(index, None, count)) for index in range(count)]
+        return self.workers.run(jobs, self.devices)
+
+    @property
+    def shares_work(self) -> bool:
+        # Most of such work is Python's, which the lock would have them do in turn.
+        is_possible = self._has_many_weights and self.workers.caller_is_first
+        return is_possible and not interpreter.is_locked()
 
     def keep_apart(self, written: Iterable[Tensor]) -> None:
         """Name weights that forward writes. From the first call on, the others are shared.
@@ -140,6 +159,10 @@ class Replicas(Generic[M]):
         may_train = [x.requires_grad or isinstance(x, nn.Parameter) for x in survey.tensors]
         self.trainable = [list(compress(row, may_train)) for row in [survey.tensors, *rows]]
         self.summing = Summing(self.trainable)
+        on_cpu = len(self.devices) > 1 and set(self.devices) == {CPU}
+        self._has_many_weights = on_cpu and len(survey.tensors) >= _WORTH_A_THREAD * len(
+            self.devices
+        )
         in_lists = [[x, *(mirror.copy_of(x) for mirror in mirrors)] for x in survey.modules]
         self.norms = layers_of(self.modules, in_lists)
         self.hazard = hazard_in(survey) if mirrors else None

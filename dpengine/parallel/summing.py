@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from dpengine.parallel.early_sum import EarlySum, is_worth_summing_early
 from dpengine.parallel.transfer import add_rows, reduce
+from dpengine.parallel.workers import Share
 
 Gradients = list[list[Tensor]]
 
@@ -37,8 +39,8 @@ class Summing:
         self._groups = [list(zip(*columns, strict=True)) for columns in alike.values()]
         self.early = EarlySum(early)
 
-    def gradients(self, replica: int) -> list[Tensor]:
-        return [grad for grad in map(_grad, self._leaves[replica]) if grad is not None]
+    def gradients(self, replica: int, part: slice = slice(None)) -> list[Tensor]:
+        return [grad for grad in map(_grad, self._leaves[replica][part]) if grad is not None]
 
     def separate(self, replica: int) -> None:
         """Autograd may give two weights views of one gradient, which would be added to twice."""
@@ -50,7 +52,7 @@ class Summing:
                 seen.add(storage)
 
     @contextmanager
-    def step(self, scale: float = 1) -> Iterator[Gradients]:
+    def step(self, share: Share, scale: float) -> Iterator[Gradients]:
         """On leaving, the master has the sums, divided by `scale` before any hook sees them.
 
         What it yields is then filled with the other replicas' own gradients.
@@ -64,25 +66,31 @@ class Summing:
             finally:
                 for table, hooks in suspended:
                     table.update(hooks)
-            for rows in self._groups:
-                _sum_onto_first(rows, shares)
+            if self._groups:
+                share(partial(self._sum, shares))
             if hooked or self._views or scale != 1:
                 self._finish(hooked, scale)
-        finally:
+        except BaseException:
             for row in self._trainable[1:]:
-                for tensor in row:
-                    tensor.grad = None
+                _clear(row)
+            raise
+
+    def _sum(self, shares: Gradients, part: slice) -> None:
+        for rows in self._groups:
+            if rows[0][part]:
+                _sum_onto_first([row[part] for row in rows], shares)
 
     def _finish(self, hooked: Sequence[Tensor], scale: float) -> None:
         """Hooks run once, on the sum, and a stored view of a weight passes its gradient on."""
         views = [view for view, *_ in self._views]
         addends = [[x.grad for x in column[1:]] for column in self._views]
+        for column in self._views:
+            _clear(column[1:])
         sums = reduce(addends, [view.device for view in views])
         if scale != 1 and (present := self.gradients(0) + [x for x in sums if x is not None]):
             torch._foreach_div_(present, scale)
         sums += map(_grad, hooked)
-        for tensor in hooked:
-            tensor.grad = None
+        _clear(hooked)
         if roots := [x for x in zip([*views, *hooked], sums, strict=True) if x[1] is not None]:
             tensors, grads = zip(*roots, strict=True)
             torch.autograd.backward(tensors, grads, retain_graph=True)
@@ -90,8 +98,10 @@ class Summing:
 
 def _sum_onto_first(rows: Sequence[Sequence[Tensor]], shares: Gradients) -> None:
     grads = [list(map(_grad, row)) for row in rows]
-    for share, row in zip(shares, grads[1:], strict=True):
-        share += [grad for grad in row if grad is not None]
+    for own, row in zip(shares, grads[1:], strict=True):
+        own += [grad for grad in row if grad is not None]
+    for weights in rows[1:]:
+        _clear(weights)
     if all(grad is not None and not grad.is_sparse for row in grads for grad in row):
         add_rows(grads)
     else:
@@ -100,8 +110,13 @@ def _sum_onto_first(rows: Sequence[Sequence[Tensor]], shares: Gradients) -> None
             tensor.grad = total
 
 
+def _clear(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.grad = None
+
+
 def _suspend_hooks(tensors: Sequence[Tensor]) -> list[tuple[Any, Any]]:
-    """Keep gradient hooks from seeing one shard's gradient. Returns their tables, and what was in."""
+    """Keep gradient hooks from seeing one shard's gradient. Returns their tables and contents."""
     tables = [(x._backward_hooks, x._post_accumulate_grad_hooks) for x in tensors]
     suspended = [(table, dict(table)) for pair in tables for table in pair if table]
     for table, _ in suspended:

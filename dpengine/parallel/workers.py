@@ -3,6 +3,7 @@
 import contextvars
 import os
 import threading
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,9 @@ from dpengine.parallel.crew import Abandoned, Crew
 from dpengine.parallel.thread_state import ThreadState, current_device
 
 T = TypeVar("T")
+
+Share = Callable[[Callable[[slice], Any]], list[Any]]
+"""Calls a job with slices that together cover any list, perhaps side by side. Lists the results."""
 
 _set_cores = attrgetter("set_cores")
 
@@ -39,6 +43,8 @@ class Workers:
         """The one at work."""
         self.seconds: dict[int, float] = defaultdict(float)
         """How long each replica has worked, in all."""
+        self.stalled_seconds = 0.0
+        """How long a replica that worked beside others did so without a core, on average."""
         weakref.finalize(self, _dismiss, self._inboxes)
 
     def run(
@@ -78,6 +84,9 @@ class Workers:
         results = _results(tasks)
         for index, seconds in enumerate(crew.seconds):
             self.seconds[index] += seconds
+        if not crew.in_turns and tasks:
+            stalled = sum(crew.seconds) - sum(task.core_seconds for task in tasks)
+            self.stalled_seconds += stalled / len(tasks)
         return results
 
     @contextmanager
@@ -95,6 +104,10 @@ class Workers:
             self._cores = None
             if torch.get_num_threads() != cores:
                 torch.set_num_threads(cores)
+
+    @property
+    def caller_is_first(self) -> bool:
+        return self._cores is not None
 
     def wait(self) -> None:
         """Until every job has ended. Outside `run`, only an `Abort` can have left any."""
@@ -131,6 +144,7 @@ class _Task:
         self.job: Callable[[], Any] | None = job
         self.crew, self.index, self.device, self.cores = crew, index, device, cores
         self.set_cores = False
+        self.core_seconds = 0.0
         self.result: Any = None
         self.error: BaseException | None = None
 
@@ -143,9 +157,12 @@ class _Task:
 
     def run(self) -> None:
         assert self.job is not None
+        clock = float if self.crew.in_turns else time.thread_time  # that is a system call
         try:
+            started = clock()
             with current_device(self.device):
                 self.result = self.crew.serve(self.index, self.job)
+            self.core_seconds = clock() - started
         except Abandoned:
             pass
         except Abort:

@@ -1,6 +1,6 @@
 """One round of a training step: forward, weighing the losses, and backward on every replica."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -29,6 +29,8 @@ class Request(NamedTuple):
     """Such as the run's seed and step. It fixes the random numbers."""
     loss_scale: float = 1
     keep_outputs: bool = False
+    meanwhile: Callable[[], object] | None = None
+    """Work for the host, once the devices have been given all of theirs."""
 
 
 class Accumulation:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from dpengine.parallel.containers import leaves
-from dpengine.parallel.generators import Generators, States
+from dpengine.parallel.generators import Generators, States, same_states
 from dpengine.training import loaders
 from dpengine.training.console import caution, plural, say
+
+_Group = tuple[list[Any], bool]
+"""A step's batches, and whether they end the epoch."""
 
 
 class Feed:
@@ -24,8 +27,10 @@ class Feed:
         self._generators = generators
         self._loader: Any = ()
         self._batches: Iterator[Any] | None = None
-        self._taken: tuple[list[Any], bool] | None = None
+        self._taken: _Group | None = None
         self._before_taking: States = []
+        self._ahead: _Group | Exception | None = None
+        self._before_ahead: States | None = None  # if reading ahead drew numbers
         self._last_used: list[Any] = []
         self._exhausted = False
         self._is_level = False  # whether the loader has given just the batches that were used
@@ -34,30 +39,42 @@ class Feed:
 
     @property
     def generators_before_step(self) -> States | None:
-        """During a step: as they were before its batches were loaded, which a resume repeats."""
-        return self._before_taking if self._taken else None
+        """As they were before the unused batches were loaded, which a resume repeats."""
+        return self._before_taking if self._taken else self._before_ahead
 
     def use(self, loader: Iterable[Any]) -> None:
         if loader is not self._loader:
-            self._loader, self._batches, self._taken, self._is_level = loader, None, None, False
+            self._loader, self._is_level = loader, False
+            self._close()
 
-    def take(self, count: int, epoch: int) -> tuple[list[Any], bool]:
-        """Up to `count` batches, and whether they end the epoch. The same again until `advance`."""
+    def take(self, count: int, epoch: int) -> _Group:
+        """Up to `count` batches. The same again until `advance`."""
         if self._exhausted:
             return [], True
         if self._taken is None:
             self._is_level = False
-            # An iterator that has raised is of no more use.
-            batches, self._batches = self._batches or self._open(epoch), None
-            self._before_taking = self._generators.capture()
-            group = list(islice(batches, count))
-            ended = len(group) < count
-            if not ended and self.position + count == loaders.length_of(self._loader):
-                # A length is only a promise, and a streaming data set's may be wrong.
-                more = list(islice(batches, 1))
-                batches, ended = chain(more, batches), not more
-            self._batches, self._taken = batches, (group, ended)
+            ahead, before = self._ahead, self._before_ahead
+            self._ahead = self._before_ahead = None
+            if isinstance(ahead, Exception):
+                raise ahead
+            self._batches = self._batches or self._open(epoch)
+            self._before_taking = before or self._generators.capture()
+            self._taken = ahead or self._read(self.position, count)
         return self._taken
+
+    def read_ahead(self, count: int, prepare: Callable[[Any], Any]) -> None:
+        """During a step, fetch the next one's batches. An error waits for that step."""
+        assert self._taken is not None
+        group, ends_epoch = self._taken
+        if ends_epoch or self._ahead or not self._batches or not loaders.runs_ahead(self._loader):
+            return
+        before = self._generators.capture()
+        try:
+            batches, ends_epoch = self._read(self.position + len(group), count)
+            self._ahead = list(map(prepare, batches)), ends_epoch
+        except Exception as error:
+            self._ahead, self._batches = error, None
+        self._before_ahead = None if same_states(before, self._generators.capture()) else before
 
     def advance(self) -> None:
         """Count the batches last taken as used, once their step is complete."""
@@ -71,7 +88,8 @@ class Feed:
     def end_epoch(self) -> None:
         self._is_level |= self._taken is not None
         self.position, self._exhausted, self._last_used = 0, False, []
-        self._batches = self._taken = self._at_epoch_start = None
+        self._at_epoch_start = None
+        self._close()
 
     def state_dict(self) -> dict[str, Any]:
         has_state = self._is_level and loaders.is_stateful(self._loader)
@@ -87,7 +105,22 @@ class Feed:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.position, self._exhausted = state["position"], state["exhausted"]
         self._at_epoch_start, self._resumed = state["at_epoch_start"], state["loader"]
-        self._batches = self._taken = None
+        self._close()
+
+    def _read(self, position: int, count: int) -> _Group:
+        assert self._batches is not None
+        batches, self._batches = self._batches, None  # one that has raised is of no more use
+        group = list(islice(batches, count))
+        ended = len(group) < count
+        if not ended and position + count == loaders.length_of(self._loader):
+            # A length is only a promise, and a streaming data set's may be wrong.
+            more = list(islice(batches, 1))
+            batches, ended = chain(more, batches), not more
+        self._batches = batches
+        return group, ended
+
+    def _close(self) -> None:
+        self._batches = self._taken = self._ahead = self._before_ahead = None
 
     def _open(self, epoch: int) -> Iterator[Any]:
         loader, resumed, self._resumed = self._loader, self._resumed, None

@@ -90,7 +90,7 @@ class Gradients:
         self._executor.stopwatch.lap("replicate")
         try:
             total, shares = self._accumulate(rounds, request, drew_before)
-            return self._conclude(rounds, total, shares, inspection)
+            return self._conclude(rounds, total, shares, inspection, request)
         except BaseException as error:
             will_repeat = isinstance(error, Rerun) or memory.is_exhausted(error)
             self._undo(inspection, settings_too=will_repeat)
@@ -106,7 +106,7 @@ class Gradients:
         unsynced = [layer for layer in self._merged_norms() if not executor.is_synced(layer)]
         with (
             torch.enable_grad(),
-            replicas.summing.step(request.loss_scale) as shares,
+            replicas.summing.step(replicas.share, request.loss_scale) as shares,
             merging_statistics(unsynced) if unsynced else nullcontext(),
         ):
             for number, shards in enumerate(rounds):
@@ -126,18 +126,23 @@ class Gradients:
         total: Accumulation,
         shares: list[list[torch.Tensor]],
         inspection: audit.Audit | None,
+        request: Request,
     ) -> Outcome:
         """Reads all that the host needs from the devices, in one go."""
-        grads = self._replicas.summing.gradients(0)
         statistics = [x.master.running_var for x in self._replicas.norms if x.tracks_statistics]
         flags = inspection.flags(range(min(map(len, rounds)))) if inspection else []
-        sizes = [finite.size_of(grads), finite.size_of(statistics) if statistics else 0.0]
-        self._replicas.check_copies()
-        norm, spread, *flags = total.tally.flush([*sizes, *flags])
+        spread = finite.size_of(statistics) if statistics else 0.0
+        sizes = self._replicas.share(self._measure)
+        if request.meanwhile:
+            request.meanwhile()
+        spread, *read = total.tally.flush([spread, *sizes, *flags])
+        norm, flags = math.hypot(*read[: len(sizes)]), read[len(sizes) :]
         values, counted = total.tally.results(), bool(total.losses)
         outcome = Outcome(rounds, total.weighting, values, total.outputs, counted, norm)
         loss = values.get("loss", 0.0)
-        if math.isfinite(norm + spread + loss) or finite.are_finite([loss, statistics, grads]):
+        if math.isfinite(norm + spread + loss) or finite.are_finite(
+            [loss, statistics, self._replicas.summing.gradients(0)]
+        ):
             values |= total.tally.scores()
             outcome.diverged = inspection.conclude(flags) if inspection else []
         else:
@@ -149,6 +154,11 @@ class Gradients:
             self._undo(inspection)
         self._executor.stopwatch.lap("reduce")
         return outcome
+
+    def _measure(self, part: slice) -> torch.Tensor | float:
+        size = finite.size_of(self._replicas.summing.gradients(0, part))
+        self._replicas.check_copies(part)  # while the devices work on that
+        return size
 
     def _merged_norms(self) -> list[Layer]:
         """Those whose running statistics come from every replica."""

@@ -71,6 +71,13 @@ def is_stateful(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
+def runs_ahead(loader: Any) -> bool:
+    """Whether it loads batches early by itself, so that asking for them early changes nothing."""
+    if isinstance(loader, Capped):
+        return runs_ahead(loader.loader)
+    return bool(getattr(loader, "num_workers", 0)) and not is_stateful(loader)
+
+
 def start_persistent_workers(loader: Any) -> None:
     """Starting them draws a seed, which in an unbroken run only the first epoch does."""
     if isinstance(loader, Capped):

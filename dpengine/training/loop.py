@@ -2,9 +2,13 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from dpengine.errors import UsageError
+from dpengine.parallel.devices import CPU
+from dpengine.parallel.move import pinned
+from dpengine.parallel.thread_state import current_device
 from dpengine.training import memory
 from dpengine.training.accumulation import Request
 from dpengine.training.console import caution, plural, say
@@ -109,13 +113,22 @@ class Fit:
         finally:
             run.executor.stopwatch.lap("data")
 
+    def _read_ahead(self) -> None:
+        run, device = self._run, self._run.executor.replicas.devices[0]
+        run.executor.stopwatch.lap("reduce")
+        with current_device(device):  # or pinning would start up GPU 0
+            run.feed.read_ahead(run.batches_per_step, partial(pinned, device=device))
+        run.executor.stopwatch.lap("data")
+
     def _step(self, batches: list[Any], state: State) -> None:
         run, stopwatch = self._run, self._run.executor.stopwatch
         state.batches, state.outputs, state.wants_outputs = batches, [], False
         run.hooks.call("on_step_start", state)
         stopwatch.lap("hooks")
         state.loss_scale = run.loss_scale.value
-        request = Request((run.seed, run.step), state.loss_scale, state.wants_outputs)
+        # CPU replicas leave the host no idle time.
+        meanwhile = None if state.devices[0] == CPU else self._read_ahead
+        request = Request((run.seed, run.step), state.loss_scale, state.wants_outputs, meanwhile)
         outcome = run.gradients.compute(batches, request)
         run.optimization.require_no_strays(run.executor.replicas.tensors)
         self._comment_on(outcome)
@@ -129,7 +142,8 @@ class Fit:
         state.not_finite = [] if is_routine else outcome.not_finite
         if not state.skipped:
             run.hooks.call("on_gradients", state)
-            run.optimization.update()
+            replicas = run.executor.replicas
+            run.optimization.update(replicas.share if replicas.shares_work else None)
             run.loss_scale.after_update()
         stopwatch.lap("optimizer")
         run.feed.advance()

@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from dpengine.errors import UsageError
+from dpengine.parallel.workers import Share
 from dpengine.training.console import say
 from dpengine.training.finite import size_of
+from dpengine.training.shared_update import step_shared
 from dpengine.training.strays import from_outside
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -66,11 +68,14 @@ class Optimization:
             if parameter.grad is not None:
                 raise from_outside(parameter)
 
-    def update(self) -> None:
+    def update(self, share: Share | None = None) -> None:
         if self.clip_norm is not None:
             self._clip(self.clip_norm)
         for optimizer in self.optimizers:
-            optimizer.step()
+            if share:
+                step_shared(optimizer, share)
+            else:
+                optimizer.step()
         for scheduler in self.schedulers:
             scheduler.step()
         self._updates += 1

@@ -114,6 +114,11 @@ class State:
         seconds = self._run.executor.replicas.workers.seconds
         return [seconds.get(index, 0.0) for index in range(len(self.devices))]
 
+    @property
+    def stalled_seconds(self) -> float:
+        """How much of that a thread spent waiting, such as for the interpreter lock."""
+        return self._run.executor.replicas.workers.stalled_seconds
+
     def log(self, tag: str, value: float | Tensor) -> None:
         """Record a number at the present step, in the history and on TensorBoard."""
         self._log_numbers({tag: float(value.detach() if isinstance(value, Tensor) else value)})

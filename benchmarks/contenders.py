@@ -1,0 +1,158 @@
+"""Ways to train a workload in this process. Each gives a function that returns a step's seconds.
+
+CPU contenders get one thread for each replica.
+"""
+
+import logging
+import tempfile
+import warnings
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from io import StringIO
+
+import torch
+
+import dpengine as dp
+from benchmarks.timing import now, seconds
+from benchmarks.workloads import loss_of
+from dpengine import hooks
+
+
+def train(workload, model, optimizer, batches, device):
+    """The loop that people write by hand, without any logging."""
+    precision = torch.autocast(device.type, torch.bfloat16) if workload.bf16 else nullcontext()
+    for batch in batches:
+        optimizer.zero_grad()
+        with precision:
+            loss = loss_of(model, [tensor.to(device, non_blocking=True) for tensor in batch])
+        loss.backward()
+        optimizer.step()
+
+
+def plain(workload, device):
+    return _by_hand(workload, workload.model().to(device), workload.batches(1), [device])
+
+
+def data_parallel(workload, devices):
+    model = torch.nn.DataParallel(workload.model().to(devices[0]), devices)
+    each, width = workload.batches(len(devices)), len(devices)
+    steps = [each[start : start + width] for start in range(0, len(each), width)]
+    joined = [[torch.cat(column) for column in zip(*step, strict=True)] for step in steps]
+    return _by_hand(workload, model, joined, devices)
+
+
+def _by_hand(workload, model, batches, devices):
+    optimizer, batches = workload.optimizer(model), pinned(batches, devices[0])
+
+    def measure():
+        with _threads_for(devices):
+            total = seconds(lambda: train(workload, model, optimizer, batches, devices[0]))
+        return total / workload.steps
+
+    return measure
+
+
+def engine(workload, devices, processes=1, **options):
+    """With the default logging, but without checkpoints, which no peer writes."""
+    model, clock, folder = workload.model(), _Clock(), tempfile.TemporaryDirectory()
+    batches = pinned(workload.batches(len(devices) * processes), devices[0])
+    trainer = dp.Engine(
+        model,
+        devices,
+        step=loss_of,
+        optimizer=workload.optimizer(model),
+        precision="bf16" if workload.bf16 else "fp32",
+        run_dir=folder.name,
+        hooks=[clock, hooks.Record(), hooks.TensorBoard(), hooks.Progress(), hooks.Bottlenecks()],
+        default_hooks=False,
+        **options,
+    )
+
+    def measure(_keep=folder):
+        with _threads_for(devices), _silence():
+            trainer.fit(batches)
+        return clock.seconds / workload.steps
+
+    return measure
+
+
+class _Clock:
+    def on_fit_start(self, state):
+        self._start = now()
+
+    def on_epoch_end(self, state):
+        self.seconds = now() - self._start
+
+
+def lightning(workload, device):
+    """With its default logging to TensorBoard: every 50th step, where the Engine logs each."""
+    import lightning as pl
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    clock, folder = _Clock(), tempfile.TemporaryDirectory()
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = workload.model()
+
+        def configure_optimizers(self):
+            return workload.optimizer(self)
+
+        def training_step(self, batch):
+            self.log("loss", loss := loss_of(self.model, batch))
+            return loss
+
+        def on_train_epoch_start(self):
+            clock.on_fit_start(None)
+
+        def on_train_epoch_end(self):
+            clock.on_epoch_end(None)
+
+    loader = _Batches(pinned(workload.batches(1), device))
+
+    def measure():
+        with _threads_for([device]), _silence():
+            pl.Trainer(
+                accelerator=device.type,
+                devices=1 if device.index is None else [device.index],
+                logger=pl.pytorch.loggers.TensorBoardLogger(folder.name),
+                max_epochs=1,
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+            ).fit(Module(), loader)
+        return clock.seconds / workload.steps
+
+    return measure
+
+
+class _Batches:
+    """Lightning takes a list for several loaders."""
+
+    def __init__(self, batches):
+        self._batches = batches
+
+    def __iter__(self):
+        return iter(self._batches)
+
+
+def pinned(batches, device):
+    if device.type != "cuda":
+        return batches
+    return [tuple(tensor.pin_memory() for tensor in batch) for batch in batches]
+
+
+@contextmanager
+def _threads_for(devices):
+    before = torch.get_num_threads()
+    torch.set_num_threads(len(devices) if devices[0].type == "cpu" else before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def _silence():
+    with redirect_stderr(StringIO()), redirect_stdout(StringIO()), warnings.catch_warnings():
+        warnings.simplefilter("ignore", dp.InexactWarning)
+        yield

@@ -1,0 +1,80 @@
+"""Saying what holds a run back, when the user can do something about it."""
+
+import sys
+from collections import Counter
+
+from dpengine.parallel import interpreter
+from dpengine.training.console import caution, say
+from dpengine.training.state import State
+from dpengine.training.trigger import Trigger
+
+_WARM_UP_STEPS = 5
+_LEAST_STEPS = 10
+
+_RELOCKED = (
+    "An import has turned the interpreter lock back on; Triton, which torch imports, does so. For "
+    "the speed of free-threaded Python, start it with PYTHON_GIL=0 in the environment."
+)
+_LOADER = (
+    "Training waits for the loader {:.0%} of the time. Give the DataLoader more num_workers, or "
+    "do less for each sample."
+)
+_LOCK = (
+    "The replicas wait for Python's interpreter lock {:.0%} of the time. Use larger batches, "
+    "free-threaded Python, or one process for each device: start this same script with torchrun."
+)
+
+
+class Bottlenecks:
+    """Says, once each, if the loader or the interpreter lock holds the run back."""
+
+    def __init__(self, every: str = "20 s") -> None:
+        self._trigger = Trigger(every)
+        self._said: set[str] = set()
+
+    def on_fit_start(self, state: State) -> None:
+        self._first, self._since = state.step, state.step + _WARM_UP_STEPS
+
+    def on_step_end(self, state: State) -> None:
+        if state.step == self._first + 1:  # the step may import things too
+            self._check_imports(state)
+        elif state.step == self._since:
+            self._earlier = _totals(state)
+            self._trigger.start()
+        elif state.step >= self._since + _LEAST_STEPS and self._trigger.after_step(state.step):
+            totals = _totals(state)
+            for advice, share in _shares(totals - self._earlier).items():
+                if advice not in self._said:
+                    self._said.add(advice)
+                    say(advice.format(share))
+            self._earlier, self._since = totals, state.step
+
+    def _check_imports(self, state: State) -> None:
+        is_slowed = len(state.devices) > 1 and interpreter.was_locked_by_an_import()
+        if is_slowed and _RELOCKED not in self._said:
+            self._said.add(_RELOCKED)
+            caution(_RELOCKED)
+
+
+def _totals(state: State) -> "Counter[str]":
+    """In microseconds, apart from the counts of thread switches."""
+    seconds = {**state.seconds, "stalled": state.stalled_seconds}
+    seconds["all"] = sum(state.seconds.values()) - seconds.get("hooks", 0)
+    totals = Counter({name: round(1e6 * value) for name, value in seconds.items()})
+    if sys.platform != "win32":
+        import resource
+
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        totals.update(yielded=usage.ru_nvcsw, preempted=usage.ru_nivcsw)
+    return totals
+
+
+def _shares(spent: "Counter[str]") -> dict[str, float]:
+    data, stalled, reduce = (spent[x] / max(1, spent["all"]) for x in ("data", "stalled", "reduce"))
+    shares = {_LOADER: data} if data > 0.25 else {}
+    # Threads that pass the lock around give up their cores all the time. A thread that sleeps does
+    # so once, and on a busy machine it is made to. A long wait at the step's end is for the GPUs.
+    is_contended = spent["yielded"] > max(spent["stalled"] / 500, 5 * spent["preempted"])
+    if stalled > 0.08 and is_contended and reduce < 0.3 and interpreter.is_locked():
+        shares[_LOCK] = stalled
+    return shares
