@@ -1,5 +1,7 @@
 """The built-in sparse back end, against dense convolutions."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -107,6 +109,51 @@ def test_transposed_convolution_is_conv_transpose3d_on_the_finer_cells():
     assert_same_function(y.F, full.movedim(1, 4)[cells(y)], [coarse.F, layer.kernel])
 
 
+@every_path
+def test_either_gradient_can_be_had_alone():
+    layer, x = sparse.Convolution(2, 3, 3).double(), two_clouds()
+    inputs = [x.F, layer.kernel]
+    expected = torch.autograd.grad(layer(x).F.square().sum(), inputs)
+    for wanted, grad in zip(inputs, expected, strict=True):
+        for each in inputs:
+            each.requires_grad_(each is wanted)
+        assert torch.equal(torch.autograd.grad(layer(x).F.square().sum(), wanted)[0], grad)
+
+
+@every_path
+def test_threads_that_share_a_layer_and_its_maps_repeat_each_others_bits():
+    def run(x):
+        y = layer(x).F
+        return y, *torch.autograd.grad(y.square().sum(), [x.F, layer.kernel])
+
+    layer = sparse.Convolution(2, 3, 3).double()
+    expected = [run(two_clouds(points)) for points in (150, 40)]
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(run, [two_clouds(150), two_clouds(40)] * 4))
+    torch.testing.assert_close(results, expected * 4, rtol=0, atol=0)
+
+
+@every_path
+def test_training_can_follow_inference_mode():
+    layer, x = sparse.Convolution(2, 3, 3).double(), two_clouds(100)
+    with torch.inference_mode():
+        expected = layer(x).F
+    y = layer(x).F.relu_()
+    y.sum().backward()
+    assert torch.equal(y, expected.relu())
+
+
+def test_adding_in_place():
+    x = two_clouds()
+    y = x.with_features(x.F * 2)
+    features = y.F
+    y += x
+    assert y.F is features
+    assert_close(y.F, x.F * 3)
+    with pytest.raises(dp.UsageError, match="different coordinates"):
+        y += two_clouds(10)
+
+
 def test_backward_keeps_only_the_input_and_the_kernel():
     layer, x, saved = sparse.Convolution(2, 3, 3).double(), two_clouds(), []
     with torch.autograd.graph.saved_tensors_hooks(
@@ -117,15 +164,16 @@ def test_backward_keeps_only_the_input_and_the_kernel():
 
 
 @every_path
-def test_autocast_computes_in_bf16_and_keeps_fp32_gradients():
-    coordinates, features, _ = collated([cloud(300)])
-    x, results = sparse.SparseTensor(features.float(), coordinates), []
+@pytest.mark.parametrize("points", [300, 2700])
+def test_autocast_computes_in_bf16_and_keeps_fp32_gradients(points):
+    coordinates, features, _ = collated([cloud(points, extent=7)])
+    x, results = sparse.SparseTensor(features.float().requires_grad_(), coordinates), []
     layer = sparse.Convolution(2, 3, 3, bias=True)
     for enabled in (True, False):
         with torch.autocast("cpu", torch.bfloat16, enabled):
             y = layer(x).F
-        results.append((y, *torch.autograd.grad(y.float().square().sum(), layer.kernel)))
-    assert [t.dtype for t in results[0]] == [torch.bfloat16, torch.float32]
+        results.append((y, *torch.autograd.grad(y.float().square().sum(), [layer.kernel, x.F])))
+    assert [t.dtype for t in results[0]] == [torch.bfloat16, torch.float32, torch.float32]
     for half, full in zip(*results, strict=True):
         assert (half - full).norm() < 0.02 * full.norm()  # bf16 has 8 bits
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dpengine.sparse.kernel_map import KernelMap
+from dpengine.sparse.memory import empty
 from dpengine.sparse.products import Results, all_at_once, run_by_run
 from dpengine.sparse.route import BLOCK, Route
 
@@ -77,9 +78,9 @@ def _multiply(
                 torch.mm(padded[1:].T, rows[span], out=outer[pairs.centre])
         return sums, outer
 
-    if route.fits(most_slots):
+    if len(route.sources) <= most_slots:
         return multiply(slice(None), route)
-    all_sums = None if kernel is None else rows.new_empty(len(route.row_starts), width)
+    all_sums = None if kernel is None else empty(rows, len(route.row_starts), width)
     total = None
     for span, part in route.parts(most_slots):
         sums, outer = multiply(span, part)

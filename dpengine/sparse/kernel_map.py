@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dpengine.sparse.keys import Box, Packing
+from dpengine.sparse.memory import empty
 from dpengine.sparse.route import Route, lay_out
 
 
@@ -41,7 +42,8 @@ def map_between(inputs: Tensor, outputs: Tensor, box: Box, size: int, dilation: 
         # Around the same cells, the offsets after the centre mirror those before it.
         before = _neighbours(inputs, inputs, box, size, dilation, size**3 // 2)
         centre = before.new_zeros(1, len(inputs))
-        table = torch.cat([before, centre, _inverse(before, len(inputs)).flip(0)])
+        after = _inverse(before.flip(0), len(inputs))
+        table = torch.cat([before, centre, after], out=empty(before, size**3, len(inputs)))
         return KernelMap.of(*lay_out(table))
     table = _neighbours(inputs, outputs, box, size, dilation, size**3)
     return KernelMap.of(*lay_out(table, _inverse(table, len(inputs))))

@@ -58,4 +58,4 @@ def distinct_rows(cells: Tensor, box: Box | None = None) -> tuple[Tensor, Tensor
     starts = torch.ones_like(keys, dtype=torch.bool)
     starts[1:] = keys[1:] != keys[:-1]
     inverse = torch.empty_like(order).scatter_(0, order, starts.cumsum(0) - 1)
-    return order[starts], inverse
+    return order[starts.nonzero()[:, 0]], inverse

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from dpengine.sparse.memory import scratch
 from dpengine.sparse.route import BLOCK, Route, Shape, blocks_for
-from dpengine.sparse.scratch import scratch
 
 Results = tuple[Tensor | None, Tensor | None]
 

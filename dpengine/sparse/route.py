@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
+from dpengine.sparse.memory import empty
+
 BLOCK = 128
 """Slots per block."""
 TILE = 16384
@@ -53,9 +55,6 @@ class Route(NamedTuple):
     def mirrored(self) -> "Route":
         return self._replace(shape=self.shape._replace(is_mirrored=True))
 
-    def fits(self, most_slots: int) -> bool:
-        return len(self.shape.runs) == 1 or len(self.sources) <= most_slots
-
     def parts(self, most_slots: int) -> Iterator[tuple[slice, "Route"]]:
         """Ranges of target rows with their routes: as many tiles as fit, and at least one."""
         tiles, volume, _ = self.shape
@@ -87,7 +86,7 @@ def lay_out(*tables: Tensor) -> list[Route]:
 
     A table gives, for each offset and target row, the source row counted from 1, or 0 for none.
     """
-    ranks = [table.clamp_max(1).cumsum_(1) for table in tables]
+    ranks = [torch.sign(table, out=empty(table, *table.shape)).cumsum_(1) for table in tables]
     tile_ends = [torch.cat([rank[:, TILE - 1 : -1 : TILE], rank[:, -1:]], 1).T for rank in ranks]
     totals = [pad(ends, (0, 0, 1, 0)) for ends in tile_ends]
     on_host = torch.cat(totals).cpu().split([len(total) for total in totals])
@@ -102,7 +101,7 @@ def _route(table: Tensor, rank: Tensor, total: Tensor, runs: list[list[int]]) ->
     run_starts = blocks.cumsum(0, dtype=torch.int32) - blocks
     offsets = torch.repeat_interleave(blocks, output_size=block_count) % volume
 
-    target, offset = table.T.nonzero_static(size=sum(map(sum, runs))).unbind(1)
+    target, offset = table.bool().T.nonzero_static(size=sum(map(sum, runs))).unbind(1)
     entry = target.add(offset, alpha=rows)
     run = offset.add(target // TILE, alpha=volume)
     slot_of_rank_0 = run_starts * BLOCK - total[:-1].flatten() - 1
@@ -110,7 +109,7 @@ def _route(table: Tensor, rank: Tensor, total: Tensor, runs: list[list[int]]) ->
     places, source = slots.long(), table.flatten().index_select(0, entry) - 1
     sources = slots.new_zeros(block_count * BLOCK).scatter_(0, places, source)
     targets = torch.zeros_like(sources).scatter_(0, places, target.int() + 1)
-    row_counts = table.clamp_max(1).sum(0, dtype=torch.int32)
+    row_counts = slots.new_zeros(rows).scatter_add_(0, target, torch.ones_like(slots))
     row_starts = row_counts.cumsum(0, dtype=torch.int32) - row_counts
     return Route(Shape(runs, volume), sources, targets, slots, row_starts, offsets, run_starts)
 

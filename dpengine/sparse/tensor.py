@@ -77,6 +77,11 @@ class SparseTensor:
         _require_same_coordinates(self, other)
         return self.with_features(self.features + other.features)
 
+    def __iadd__(self, other: "SparseTensor") -> "SparseTensor":
+        _require_same_coordinates(self, other)
+        self.features += other.features
+        return self
+
     def __len__(self) -> int:
         return len(self.features)
 
