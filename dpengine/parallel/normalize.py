@@ -59,7 +59,7 @@ class Normalize(torch.autograd.Function):
         return _normalized(x, weight, bias, statistics, eps), statistics.new_empty(())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: object) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, handle: object) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise UsageError(
                 "Synced BatchNorm has no double backward. For a gradient penalty, use GroupNorm "
@@ -71,10 +71,10 @@ class Normalize(torch.autograd.Function):
         scale = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
 
-        # As if the statistics were constants. That also gives the two sums which shards exchange.
+        # The weight's and the bias's gradients are also the two sums that shards exchange.
         grad_x = sums = None
         if grad is not None and x.numel():
-            grad_x, *both = torch.ops.aten.native_batch_norm_backward(
+            _, *both = torch.ops.aten.native_batch_norm_backward(
                 grad,
                 x,
                 scale,
@@ -84,14 +84,16 @@ class Normalize(torch.autograd.Function):
                 inverse_std,
                 False,
                 ctx.eps,
-                [wants_x, True, True],
+                [False, True, True],
             )
             sums = torch.stack(both)
         averages = ctx.average(sums)
         if wants_x and averages is not None:
-            slope, offset = to_device(averages, x.device) * (scale * inverse_std)
-            through_statistics = _normalized(x, slope, offset, ctx.statistics, ctx.eps)
-            grad_x = -through_statistics if grad_x is None else grad_x.sub_(through_statistics)
+            gain = scale * inverse_std
+            slope, offset = to_device(averages, x.device) * -gain
+            grad_x = _normalized(x, slope, offset, ctx.statistics, ctx.eps)  # by the statistics
+            if grad is not None:
+                grad_x.addcmul_(grad, gain.view(-1, *[1] * (x.ndim - 2)))
         grad_weight = sums[0] if wants_weight and sums is not None else None
         grad_bias = sums[1] if wants_bias and sums is not None else None
         return grad_x, grad_weight, grad_bias, None, None, None

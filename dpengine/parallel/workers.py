@@ -1,5 +1,6 @@
 """Long-lived threads, one per replica."""
 
+import atexit
 import contextvars
 import os
 import threading
@@ -24,6 +25,7 @@ T = TypeVar("T")
 Share = Callable[[Callable[[slice], Any]], list[Any]]
 """Calls a job with slices that together cover any list, perhaps side by side. Lists the results."""
 
+_dismissed: list[threading.Thread] = []
 _set_cores = attrgetter("set_cores")
 
 
@@ -36,6 +38,7 @@ class Workers:
 
     def __init__(self) -> None:
         self._inboxes: dict[int, SimpleQueue[_Task | None]] = {}
+        self._threads: list[threading.Thread] = []
         self._pid = os.getpid()
         self._handed_out: list[_Task] = []
         self._cores: int | None = None
@@ -45,7 +48,8 @@ class Workers:
         """How long each replica has worked, in all."""
         self.stalled_seconds = 0.0
         """How long a replica that worked beside others did so without a core, on average."""
-        weakref.finalize(self, _dismiss, self._inboxes)
+        # At exit, a thread that is dismissed could still be running when Python ends.
+        weakref.finalize(self, _dismiss, self._inboxes, self._threads).atexit = False
 
     def run(
         self,
@@ -132,7 +136,9 @@ class Workers:
         if index not in self._inboxes:
             inbox: SimpleQueue[_Task | None] = SimpleQueue()
             name = f"dpengine-replica-{index}"
-            threading.Thread(target=_serve, args=(inbox,), name=name, daemon=True).start()
+            thread = threading.Thread(target=_serve, args=(inbox,), name=name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
             self._inboxes[index] = inbox
         return self._inboxes[index]
 
@@ -226,6 +232,17 @@ def _serve(inbox: "SimpleQueue[_Task | None]") -> None:
         del task  # or its result would live until the next job
 
 
-def _dismiss(inboxes: "dict[int, SimpleQueue[_Task | None]]") -> None:
+def _dismiss(
+    inboxes: "dict[int, SimpleQueue[_Task | None]]", threads: list[threading.Thread]
+) -> None:
     for inbox in inboxes.values():
         inbox.put(None)
+    _dismissed[:] = [thread for thread in (*_dismissed, *threads) if thread.is_alive()]
+    atexit.unregister(_let_threads_end)
+    atexit.register(_let_threads_end)
+
+
+def _let_threads_end() -> None:
+    """One that is freeing a tensor while Python shuts down aborts the process."""
+    for thread in _dismissed:
+        thread.join(1)
