@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from dpengine.sparse.kernel_map import KernelMap
 from dpengine.sparse.memory import empty
-from dpengine.sparse.products import Results, all_at_once, run_by_run
+from dpengine.sparse.products import Results, all_at_once, result_width, run_by_run
 from dpengine.sparse.route import BLOCK, Route
 
 CPU_BYTES, DEVICE_BYTES = 2**24, 2**29
@@ -60,8 +60,7 @@ def _multiply(
     pairs: KernelMap, rows: Tensor, kernel: Tensor | None, partners: Tensor | None
 ) -> Results:
     """What `products` describes, a part of the targets at a time."""
-    route, inner = pairs.forward, rows.shape[1]
-    width = next(x.shape[-1] for x in (kernel, partners) if x is not None)
+    route, inner, width = pairs.forward, rows.shape[1], result_width(kernel, partners)
     is_wide = rows.is_cpu and inner * width > NARROW
     slot_size = inner + width + (0 if is_wide else inner * width // BLOCK)
     most_slots = (CPU_BYTES if rows.is_cpu else DEVICE_BYTES) // (slot_size * rows.itemsize)
