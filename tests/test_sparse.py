@@ -154,6 +154,16 @@ def test_adding_in_place():
         y += two_clouds(10)
 
 
+def test_a_layer_that_gets_no_gradient_keeps_none():
+    class Blocked(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    layer = sparse.Convolution(2, 3, 3).double()
+    Blocked.apply(layer(two_clouds()).F).sum().backward()
+    assert layer.kernel.grad is None
+
+
 def test_backward_keeps_only_the_input_and_the_kernel():
     layer, x, saved = sparse.Convolution(2, 3, 3).double(), two_clouds(), []
     with torch.autograd.graph.saved_tensors_hooks(
@@ -191,7 +201,10 @@ def test_duplicates_are_merged_and_rows_keep_their_order():
 @every_path
 def test_an_empty_cloud_passes_through():
     model = sparse.MinkUNet(2, 3, TINY).eval()
-    assert model(torch.ones(0, 2), torch.ones(0, 4, dtype=torch.int32)).shape == (0, 3)
+    output = model(torch.ones(0, 2), torch.ones(0, 4, dtype=torch.int32))
+    output.sum().backward()
+    assert output.shape == (0, 3)
+    assert not model.conv0p1s1.kernel.grad.any()
 
 
 @pytest.mark.parametrize(

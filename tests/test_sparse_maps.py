@@ -103,10 +103,8 @@ def test_learning_the_maps_leaves_the_model_alone():
 
 def test_the_engine_moves_prebuilt_maps_and_adds_none_to_a_batch(devices, monkeypatch):
     model, reference = twins(lambda: with_fixed_statistics(OneLevel()))
-    plain, prebuilt = (
-        [collate([each], *build) for each in uneven_clouds()[:2]]
-        for build in ([], [MapBuilder(model, 2)])
-    )
+    build, clouds = MapBuilder(model, 2), uneven_clouds()[:2]
+    plain, prebuilt = [collate([x]) for x in clouds], [collate([x], build) for x in clouds]
     engine_for(reference, devices(2), step=tensor_step).fit(plain)
     assert not any(x.grid.pyramid.maps for x, _ in plain)
     forbid_building(monkeypatch)

@@ -14,7 +14,8 @@ from dpengine.sparse.route import BLOCK, Route
 CPU_BYTES, DEVICE_BYTES = 2**24, 2**29
 """The memory that a layer works in, unless a single tile needs more."""
 NARROW = 64 * 64
-"""Up to matrices this large, a CPU spends less on copying them than on a loop over offsets."""
+"""Up to matrices this large, a CPU copies them: that costs about as much as a loop over offsets,
+and spares the interpreter lock."""
 
 
 def convolve(features: Tensor, kernel: Tensor, pairs: KernelMap) -> Tensor:
@@ -34,7 +35,7 @@ class _Convolution(torch.autograd.Function):
     def forward(
         ctx: Any, features: Tensor, kernel: Tensor, pairs: KernelMap, dtype: torch.dtype
     ) -> Tensor | None:
-        kernel = kernel.to(dtype)  # in here, so that its gradient isn't rounded to `dtype` again
+        kernel = kernel.to(dtype)  # in here, so that a gradient summed in fp32 stays in it
         ctx.save_for_backward(features, kernel)
         ctx.set_materialize_grads(False)
         ctx.pairs = pairs

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _LEAST_SCRATCH = 2**25
-"""From this size on, freed memory returns to the system instead of leaving a hole in the heap."""
+"""From this size on, glibc returns freed memory to the system, and leaves no hole in its heap."""
 _MOST_SPARE = 2**24
 """Scratch that is more than this too large is given up, or it would add to a step's peak."""
 _CACHE_LINE = 64

@@ -17,6 +17,7 @@ from dpengine.sparse.route import BLOCK, Route, Shape, blocks_for
 Results = tuple[Tensor | None, Tensor | None]
 
 _PIECE_BLOCKS = (*range(1, 17), 24, 32)
+"""Few enough sizes for all the layers of a large model to fit in oneDNN's cache."""
 
 
 def result_width(kernel: Tensor | None, partners: Tensor | None) -> int:
