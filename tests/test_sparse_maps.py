@@ -13,8 +13,7 @@ from torch.utils.data import DataLoader
 
 import dpengine as dp
 from dpengine import sparse
-from dpengine.sparse import convolution, grid, route
-from dpengine.sparse.prebuilt import MapBuilder
+from dpengine.sparse import MapBuilder, convolution, grid, route
 from tests.oracle import assert_close, cloud, collated, engine_for, groups, twins, uneven_clouds
 from tests.test_sparse import TINY, OneLevel, tensor_step, two_clouds, with_fixed_statistics
 
