@@ -1,6 +1,7 @@
 """Reading a label map in the official tool's YAML layout."""
 
 import colorsys
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -113,8 +114,8 @@ def _text(node: Any) -> str:
 
 def _name(node: Any) -> str:
     name = " ".join(_text(node).split())
-    if not (0 < len(name) <= 100 and name.isprintable()):
-        raise _expected("a name of 1 to 100 printable characters", node)
+    if not 0 < len(name) <= 100 or {"Cc", "Cs"} & set(map(unicodedata.category, name)):
+        raise _expected("a name of 1 to 100 characters, without control codes", node)
     return name
 
 
