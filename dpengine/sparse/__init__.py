@@ -4,6 +4,7 @@ from dpengine.sparse.layers import BatchNorm, Convolution, ConvolutionTranspose,
 from dpengine.sparse.minkowski import import_minkowski
 from dpengine.sparse.minkunet import MinkUNet, Plan
 from dpengine.sparse.point_voxel import PointVoxelNet
+from dpengine.sparse.prebuilt import MapBuilder
 from dpengine.sparse.samples import batch_coordinates, collate, make_sample
 from dpengine.sparse.tensor import SparseTensor, cat
 from dpengine.sparse.voxels import to_points, voxelize
@@ -12,6 +13,7 @@ __all__ = [
     "BatchNorm",
     "Convolution",
     "ConvolutionTranspose",
+    "MapBuilder",
     "MinkUNet",
     "Plan",
     "PointVoxelNet",

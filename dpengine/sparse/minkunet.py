@@ -126,4 +126,5 @@ class _Block(nn.Module):
 
     def forward(self, x: Any) -> Any:
         residual = self.norm2(self.conv2(self.relu(self.norm1(self.conv1(x)))))
-        return self.relu(residual + (x if self.downsample is None else self.downsample(x)))
+        residual += x if self.downsample is None else self.downsample(x)
+        return self.relu(residual)
