@@ -146,7 +146,7 @@ def _range_problem(points: Points) -> str | None:
     finite = np.isfinite(points).all(axis=1).sum()
     if not finite:
         return "has no finite point. Export it again, or remove it."
-    if not points.view(np.uint32).any():
+    if (points == 0).all():
         return "holds only zeros. Download it again."
     if usable(points).sum() < finite / 2:
         return (

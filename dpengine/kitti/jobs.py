@@ -45,7 +45,11 @@ def train(recipe: Recipe, run_dir: Path, devices: Devices, resume: bool = False)
         places = places[: recipe.batches_per_step]
     train_set, val_set = open_split(recipe, "train", augment=True), open_split(recipe, "val")
     train_loader = DataLoader(
-        train_set, recipe.scans_per_batch, True, collate_fn=collate, **_loading(recipe, places)
+        train_set,
+        recipe.scans_per_batch,
+        shuffle=True,
+        num_workers=_workers(recipe, places),
+        collate_fn=collate,
     )
     val_loader = _one_by_one(val_set, _spread(len(val_set), recipe), recipe, places)
     weight = train_set.class_weights(recipe.class_balance) if recipe.class_balance else None
@@ -154,7 +158,7 @@ def _one_by_one(
     dataset: SemanticKitti, indices: Sequence[int], recipe: Recipe, devices: Sequence[torch.device]
 ) -> DataLoader[Views]:
     batches = _Batches(dataset, recipe.tta)
-    return DataLoader(batches, None, sampler=indices, **_loading(recipe, devices))
+    return DataLoader(batches, None, sampler=indices, num_workers=_workers(recipe, devices))
 
 
 def _spread(scans: int, recipe: Recipe) -> list[int]:
@@ -164,11 +168,10 @@ def _spread(scans: int, recipe: Recipe) -> list[int]:
     return [index * scans // count for index in range(count)]
 
 
-def _loading(recipe: Recipe, devices: Sequence[torch.device]) -> dict[str, Any]:
+def _workers(recipe: Recipe, devices: Sequence[torch.device]) -> int:
     gpus = sum(device.type != "cpu" for device in devices)  # CPU replicas need the cores themselves
     suited = min(4 * gpus, (os.cpu_count() or 1) // 2)
-    workers = suited if recipe.workers is None else recipe.workers
-    return {"num_workers": workers, "pin_memory": bool(gpus and workers)}
+    return suited if recipe.workers is None else recipe.workers
 
 
 def _precision(recipe: Recipe, devices: Sequence[torch.device]) -> str:

@@ -1,8 +1,9 @@
 """Showing a run's predictions in TensorBoard."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import torch
-from torch import nn
 
 from dpengine.kitti import drawing, files
 from dpengine.kitti.dataset import SemanticKitti
@@ -26,7 +27,7 @@ class Pictures:
         self._views = dataset.mirrored(index)[: None if tta else 1]
 
     def on_evaluation(self, state: State) -> None:
-        label_map, prediction = self._label_map, self._predict(state.model, state.devices[0])
+        label_map, prediction = self._label_map, self._predict(state)
         view = drawing.top_view(self._points, self._truth, prediction, label_map)
         state.log_image("val/top_view", np.array(view))
         seen = prediction >= 0
@@ -38,11 +39,11 @@ class Pictures:
             bars = drawing.iou_chart(per_class(state.scores), label_map.colors)
             state.log_image("val/iou_by_class", np.array(bars))
 
-    def _predict(self, model: nn.Module, device: torch.device) -> drawing.Classes:
-        modes = [(module, module.training) for module in model.modules()]
-        try:
-            with torch.no_grad():
-                return prediction_step(model.eval(), move(self._views, device)).cpu().numpy()
-        finally:
-            for module, training in modes:
-                module.training = training
+    def _predict(self, state: State) -> drawing.Classes:
+        with ExitStack() as stack, torch.no_grad():
+            for module in state.model.modules():
+                stack.callback(setattr, module, "training", module.training)
+            for context in state.while_evaluating:  # such as the averaged weights
+                stack.enter_context(context())
+            views = move(self._views, state.devices[0])
+            return prediction_step(state.model.eval(), views).cpu().numpy()

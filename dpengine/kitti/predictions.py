@@ -74,8 +74,8 @@ def score_files(
         truth, prediction = (files.read_labels(path, label_map) for path in paths)
         if not doubted and (doubted := _may_be_training_ids(truth, prediction, label_map)):
             warnings.warn(
-                f"{paths[1]} has no id above {len(classes)}, so it may hold training ids. It is "
-                "scored as raw ids; if it is wrong so, map it through learning_map_inv.",
+                f"{paths[1]} has only classes with low ids, so it may hold training ids. It is "
+                "scored as raw ids: if that is wrong, map it through learning_map_inv.",
                 stacklevel=2,
             )
         pair = torch.from_numpy(truth), torch.from_numpy(prediction)
