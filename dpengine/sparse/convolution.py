@@ -8,13 +8,14 @@ from torch.autograd.function import once_differentiable
 
 from dpengine.sparse.kernel_map import KernelMap
 from dpengine.sparse.memory import empty
-from dpengine.sparse.products import Results, all_at_once, run_by_run
+from dpengine.sparse.products import Results, all_at_once, result_width, run_by_run
 from dpengine.sparse.route import BLOCK, Route
 
 CPU_BYTES, DEVICE_BYTES = 2**24, 2**29
 """The memory that a layer works in, unless a single tile needs more."""
 NARROW = 64 * 64
-"""Up to matrices this large, a CPU spends less on copying them than on a loop over offsets."""
+"""Up to matrices this large, a CPU copies them: that costs about as much as a loop over offsets,
+and spares the interpreter lock."""
 
 
 def convolve(features: Tensor, kernel: Tensor, pairs: KernelMap) -> Tensor:
@@ -34,7 +35,7 @@ class _Convolution(torch.autograd.Function):
     def forward(
         ctx: Any, features: Tensor, kernel: Tensor, pairs: KernelMap, dtype: torch.dtype
     ) -> Tensor | None:
-        kernel = kernel.to(dtype)  # in here, so that its gradient isn't rounded to `dtype` again
+        kernel = kernel.to(dtype)  # in here, so that a gradient summed in fp32 stays in it
         ctx.save_for_backward(features, kernel)
         ctx.set_materialize_grads(False)
         ctx.pairs = pairs
@@ -60,8 +61,7 @@ def _multiply(
     pairs: KernelMap, rows: Tensor, kernel: Tensor | None, partners: Tensor | None
 ) -> Results:
     """What `products` describes, a part of the targets at a time."""
-    route, inner = pairs.forward, rows.shape[1]
-    width = next(x.shape[-1] for x in (kernel, partners) if x is not None)
+    route, inner, width = pairs.forward, rows.shape[1], result_width(kernel, partners)
     is_wide = rows.is_cpu and inner * width > NARROW
     slot_size = inner + width + (0 if is_wide else inner * width // BLOCK)
     most_slots = (CPU_BYTES if rows.is_cpu else DEVICE_BYTES) // (slot_size * rows.itemsize)

@@ -55,6 +55,7 @@ def _neighbours(
     """For the first `offsets` offsets of each output, the input row from 1, or 0 for none."""
     packing = Packing(box, margin=size * dilation)
     input_keys = packing.pack(inputs)
+    output_keys = input_keys if outputs is inputs else packing.pack(outputs)
     keys, order = input_keys.sort()
     rows = order.int() + 1
     steps = (torch.arange(size, device=keys.device) - size // 2 * (size % 2)) * dilation
@@ -62,9 +63,7 @@ def _neighbours(
     lines = (steps[:, None] * z_stride + steps * y_stride).flatten()[: -(-offsets // size)]
 
     # The cells of a line along x have consecutive keys, so one search serves the whole line.
-    wanted = (
-        lines[:, None] + steps[0] + (input_keys if outputs is inputs else packing.pack(outputs))
-    )
+    wanted = lines[:, None] + steps[0] + output_keys
     found = []
     for along in range(size):
         if along == 0 or dilation > 1:
@@ -80,6 +79,5 @@ def _neighbours(
 def _inverse(table: Tensor, sources: int) -> Tensor:
     """The table from the other end. Column 0 collects the entries that have no source."""
     targets = torch.arange(1, table.shape[1] + 1, dtype=table.dtype, device=table.device)
-    return table.new_zeros(len(table), sources + 1).scatter_(
-        1, table.long(), targets.expand_as(table)
-    )[:, 1:]
+    inverse = table.new_zeros(len(table), sources + 1)
+    return inverse.scatter_(1, table.long(), targets.expand_as(table))[:, 1:]

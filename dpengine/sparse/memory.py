@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_SPARE_BYTES = 2**24
-"""The most that is kept beyond a request, so that one wide layer doesn't raise a step's peak."""
+_LEAST_SCRATCH = 2**25
+"""From this size on, glibc returns freed memory to the system, and leaves no hole in its heap."""
+_MOST_SPARE = 2**24
+"""Scratch that is more than this too large is given up, or it would add to a step's peak."""
 _CACHE_LINE = 64
 
 _this_thread = threading.local()
@@ -18,23 +20,24 @@ def empty(like: Tensor, *shape: int) -> Tensor:
     """As `like.new_empty`."""
     if not like.is_cpu:
         return like.new_empty(shape)
-    return like.new_empty(0).set_(_allocate(math.prod(shape) * like.itemsize), 0, shape)
+    storage = _allocate(math.prod(shape) * like.itemsize).untyped_storage()
+    return like.new_empty(0).set_(storage).resize_(shape)  # a view couldn't be changed in place
 
 
-def scratch(name: str, like: Tensor, *shape: int) -> Tensor:
-    """An empty tensor, good until this name is next asked for. CPU threads each keep their own."""
+def scratch(like: Tensor, count: int) -> Tensor:
+    """Room for so many values, until the next call. On the CPU, each thread keeps its own."""
     if not like.is_cpu:
-        return like.new_empty(shape)
-    size = math.prod(shape) * like.itemsize
-    memory: torch.UntypedStorage | None = getattr(_this_thread, name, None)
-    if memory is None or not size <= memory.nbytes() <= size + _SPARE_BYTES:
-        memory = _allocate(size + min(size, _SPARE_BYTES) // 4)
-        setattr(_this_thread, name, memory)
-    return like.new_empty(0).set_(memory, 0, shape)
+        return like.new_empty(count)
+    size = count * like.itemsize
+    memory: Tensor | None = getattr(_this_thread, "memory", None)
+    if memory is None or not size <= len(memory) <= max(size + _MOST_SPARE, _LEAST_SCRATCH):
+        with torch.inference_mode(False):
+            memory = _this_thread.memory = _allocate(max(size + _MOST_SPARE // 4, _LEAST_SCRATCH))
+    return memory[:size].view(like.dtype)
 
 
-def _allocate(size: int) -> torch.UntypedStorage:
-    """Unlike torch, NumPy asks Linux for huge pages."""
+def _allocate(size: int) -> Tensor:
+    """Bytes from NumPy, which asks Linux for huge pages where torch doesn't."""
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
-    return torch.from_numpy(memory[start : start + size]).untyped_storage()
+    return torch.from_numpy(memory[start : start + size])

@@ -17,6 +17,11 @@ from dpengine.sparse.route import BLOCK, Route, Shape, blocks_for
 Results = tuple[Tensor | None, Tensor | None]
 
 _PIECE_BLOCKS = (*range(1, 17), 24, 32)
+"""Few enough sizes for all the layers of a large model to fit in oneDNN's cache."""
+
+
+def result_width(kernel: Tensor | None, partners: Tensor | None) -> int:
+    return next(x.shape[-1] for x in (kernel, partners) if x is not None)
 
 
 def all_at_once(
@@ -24,20 +29,22 @@ def all_at_once(
 ) -> Results:
     """A few operations, however large the kernel: each block gets its own copy of a matrix."""
     _, volume, is_mirrored = route.shape
-    blocks, sums, outer = len(route.offsets), None, None
-    gathered = _gather_blocks("sources", rows, route.sources)
+    slots, blocks, inner = len(route.sources), len(route.offsets), rows.shape[1]
+    width, sums, outer = result_width(kernel, partners), None, None
+    near, far = scratch(rows, slots * (inner + width)).split([slots * inner, slots * width])
+    torch.index_select(rows, 0, route.sources, out=near.view(slots, inner))
+    gathered, by_slot = near.view(blocks, BLOCK, inner), far.view(slots, width)
+    others = far.view(blocks, BLOCK, width)  # first the products, then the partners
     if kernel is not None:
         matrices = (kernel.flip(0) if is_mirrored else kernel).contiguous()
-        products = scratch("products", rows, blocks, BLOCK, kernel.shape[2])
-        torch.bmm(gathered, matrices.index_select(0, route.offsets), out=products)
-        sums = route.add_up(products.flatten(0, 1))
+        torch.bmm(gathered, matrices.index_select(0, route.offsets), out=others)
+        sums = route.add_up(by_slot)
     if partners is not None:
-        size = partners.shape[1], rows.shape[1]
-        others = _gather_blocks("products", partners, route.targets)
-        by_block = torch.bmm(others.mT, gathered, out=rows.new_empty(blocks, *size))
+        torch.index_select(partners, 0, route.targets, out=by_slot)
+        by_block = torch.bmm(others.mT, gathered, out=rows.new_empty(blocks, width, inner))
         in_order = torch.arange(blocks, dtype=torch.int32, device=rows.device)
         by_run = embedding_bag(in_order, by_block.flatten(1), route.run_starts, mode="sum")
-        outer = by_run.view(-1, volume, *size).sum(0, dtype=rows.dtype)
+        outer = by_run.view(-1, volume, width, inner).sum(0, dtype=rows.dtype)
         outer = outer.flip(0) if is_mirrored else outer
     return sums, outer
 
@@ -49,7 +56,7 @@ def run_by_run(
     pieces = list(_pieces(route.shape, in_few_sizes=rows.itemsize == 2))
     sizes, outer = [size for _, size in pieces], None
     if kernel is not None:
-        products = scratch("products", rows, len(route.sources), kernel.shape[2])
+        products = scratch(rows, len(route.sources) * kernel.shape[2]).view(-1, kernel.shape[2])
         matrices, places = kernel.unbind(), products.split(sizes)
     if partners is not None:
         outer = rows.new_zeros(route.shape.volume, partners.shape[1], rows.shape[1])
@@ -82,9 +89,3 @@ def _pieces(shape: Shape, in_few_sizes: bool) -> Iterator[tuple[int | None, int]
             elif pairs:
                 yield offset, pairs
                 yield None, -pairs % BLOCK
-
-
-def _gather_blocks(name: str, rows: Tensor, index: Tensor) -> Tensor:
-    blocks = scratch(name, rows, len(index) // BLOCK, BLOCK, rows.shape[1])
-    torch.index_select(rows, 0, index, out=blocks.flatten(0, 1))
-    return blocks

@@ -57,7 +57,7 @@ class SparseTensor:
 
     def with_features(self, features: Tensor, grid: Grid | None = None) -> "SparseTensor":
         """Other features on the same coordinates, sharing the maps that were built for them."""
-        result = object.__new__(type(self))  # several times as fast as copy.copy, in every layer
+        result = object.__new__(type(self))  # every layer does this, and copy.copy is slow
         vars(result).update(vars(self))
         result.features, result.grid = features, grid or self.grid
         result.unique_index = result.inverse_mapping = None
