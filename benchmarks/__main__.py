@@ -21,6 +21,7 @@ BENCHMARKS = {
     "parameter-heavy": partial(against_ddp.compare, workloads.PARAMETER_HEAVY),
     "launch-bound": partial(against_ddp.compare, workloads.LAUNCH_BOUND),
     "minkunet": against_ddp.sparse,
+    "processes": against_ddp.processes,
     "scaling": scaling.scaling,
     "overhead": overhead.one_layer,
     "growth": overhead.growth,

@@ -13,9 +13,22 @@ def sparse(setup):
     return compare(workloads.minkunet_for(setup.devices[0], setup.data), setup, synced=True)
 
 
+def processes(setup):
+    """The Engine as torchrun would start it, with one process for each device."""
+    if not _are_several(devices := setup.devices):
+        yield "a process for each device", "not measured: needs two distinct devices"
+        return
+    for workload in (workloads.COMPUTE_BOUND, workloads.PARAMETER_HEAVY, workloads.LAUNCH_BOUND):
+        with ExitStack() as stack:
+            makes = [partial(make, workload, devices) for make in (ddp, _engine_in_group)]
+            teams = [stack.enter_context(team(make, devices)) for make in makes]
+            theirs, ours = readings(teams, setup.repeats)
+        yield f"{workload.name}, a process for each device: speed over DDP's", speedup(ours, theirs)
+
+
 def compare(workload, setup, synced=False):
     devices, name = setup.devices, workload.name
-    if len(devices) < 2 or (devices[0].type != "cpu" and len(set(devices)) < len(devices)):
+    if not _are_several(devices):
         yield f"{name}: speed over DDP's", "not measured: needs two distinct devices"
         return
     makes = [
@@ -37,3 +50,11 @@ def compare(workload, setup, synced=False):
 
 def _engine(workload, devices, sync_bn, rank):
     return contenders.engine(workload, devices, sync_bn=sync_bn)
+
+
+def _engine_in_group(workload, devices, rank):
+    return contenders.engine(workload, [devices[rank]], processes=len(devices))
+
+
+def _are_several(devices):
+    return len(devices) > 1 and (devices[0].type == "cpu" or len(set(devices)) == len(devices))

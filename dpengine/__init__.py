@@ -2,7 +2,7 @@
 
 from dpengine import hooks, sparse
 from dpengine.engine import Engine
-from dpengine.errors import InexactWarning, UsageError
+from dpengine.errors import InexactWarning, ProcessError, UsageError
 from dpengine.parallel.apply import parallel_apply
 from dpengine.parallel.data_parallel import DataParallel
 from dpengine.parallel.gather import gather
@@ -14,7 +14,7 @@ from dpengine.parallel.turns import one_at_a_time
 from dpengine.training.check_report import CheckReport
 from dpengine.training.criteria import counted
 from dpengine.training.history import History
-from dpengine.training.loaders import Capped
+from dpengine.training.loaders import Capped, Sharded
 from dpengine.training.metric import Metric
 from dpengine.training.precision import Precision
 from dpengine.training.quantity import Mean, Sum
@@ -37,7 +37,9 @@ __all__ = [
     "Mean",
     "Metric",
     "Precision",
+    "ProcessError",
     "Samples",
+    "Sharded",
     "Shared",
     "State",
     "Sum",

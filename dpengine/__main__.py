@@ -6,7 +6,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 
 from dpengine import __version__
-from dpengine.errors import UsageError
+from dpengine.errors import ProcessError, UsageError
 from dpengine.kitti.arguments import add_commands
 
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     warnings.formatwarning = lambda message, *_, **__: f"dpengine: warning: {message}\n"
     try:
         args.run(args)
-    except (UsageError, OSError) as error:
+    except (UsageError, ProcessError, OSError) as error:
         # A loader's worker puts its whole traceback in front of the message.
         message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
         print(f"dpengine: error: {message}", file=sys.stderr)

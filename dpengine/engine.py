@@ -3,18 +3,18 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from dpengine.distributed.joining import own_devices, team_for
 from dpengine.errors import UsageError, require_positive
 from dpengine.hooks.defaults import assemble
 from dpengine.hooks.mirror import Mirror
 from dpengine.parallel.data_parallel import DataParallel
-from dpengine.parallel.devices import Devices, resolve_devices
+from dpengine.parallel.devices import Devices
 from dpengine.parallel.replicas import Replicas
 from dpengine.training import checkpoint, inference, shelf
 from dpengine.training import run_dir as folders
@@ -81,17 +81,18 @@ class Engine:
         require_positive("batches_per_step", batches_per_step)
         precision = precision if isinstance(precision, Precision) else Precision(precision)
         self.model = model
-        self.devices = resolve_devices(devices)
+        self.devices = own_devices(devices)
+        self._team = team = team_for(self.devices)
         learner = Learner(model, loss)
         self._run = Run(
-            Executor(Replicas(learner, self.devices), split, precision, sync_bn),
+            Executor(Replicas(learner, self.devices), split, precision, sync_bn, team),
             default_step if step is None else on_model(step),
             Optimization(learner, optimizer, scheduler, clip_norm),
             HookList(assemble(hooks, default_hooks)),
             batches_per_step,
             torch.initial_seed() if seed is None else int(seed),
         )
-        self._run.directory = shelf.local_path(run_dir).absolute() if run_dir else None
+        self._use_run_dir(shelf.local_path(run_dir).absolute() if run_dir else None)
         self._wants_default_dir = run_dir is None
         self._owns_dir = False
         learner.to(self.devices[0])
@@ -99,7 +100,12 @@ class Engine:
     @property
     def run_dir(self) -> Path | None:
         """Where the run is written. A default folder exists from the first `fit` on."""
-        return self._run.directory
+        return self._run_dir
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the process that logs and saves. Without torchrun, it is."""
+        return self._team.is_main
 
     def fit(
         self,
@@ -123,8 +129,9 @@ class Engine:
         if resume is True and (self.run_dir is None or self._wants_default_dir):
             raise UsageError("resume=True needs a run to resume. Pass run_dir= to the Engine.")
         if self.run_dir is None and self._wants_default_dir:
-            self._run.directory = folders.create_default()
-        with transcribed(), folders.locked(self.run_dir) if self.run_dir else nullcontext():
+            self._use_run_dir(self._team.from_main(folders.create_default))
+        lock = folders.locked(self._run.directory) if self._run.directory else nullcontext()
+        with transcribed(), self._team.together(), lock:
             if resume:
                 self._resume(resume)
             fit = Fit(self._run, loader, epochs, steps)
@@ -139,6 +146,8 @@ class Engine:
     def evaluate(self, loader: Iterable[Any], step: Step | None = None) -> dict[str, Any]:
         """What the step reports, merged over every batch, in eval mode and without gradients."""
         require_loader(loader, "The loader")
+        with self._team.together():
+            self._team.align(self._run.learner)
         return self._run.evaluate(loader, step)
 
     def predict(self, loader: Iterable[Any], step: Step | None = None) -> Iterator[Any]:
@@ -159,11 +168,11 @@ class Engine:
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint of the run as it stands."""
-        checkpoint.write(shelf.local_path(path), self._run.snapshot())
+        self._write(path, self._run.snapshot)
 
     def export(self, path: PathLike) -> None:
         """Write the model's state dict alone, for `load_state_dict` or `dp.load_weights`."""
-        checkpoint.write(shelf.local_path(path), checkpoint.on_host(self.model.state_dict()))
+        self._write(path, lambda: checkpoint.on_host(self.model.state_dict()))
 
     def load(self, path: PathLike) -> None:
         """Return to a checkpoint, from which a later `fit` continues.
@@ -171,7 +180,7 @@ class Engine:
         Takes "last" or "best", or the path or URL of a checkpoint or of a run's folder.
         """
         if path not in ("last", "best"):
-            self._run.load(shelf.read_from(path))
+            self._run.load(self._team.from_main(lambda: shelf.read_from(path)))
             if self.run_dir is not None:
                 source = Path(path).expanduser().resolve()
                 self._owns_dir |= source.is_relative_to(self.run_dir.resolve())
@@ -179,12 +188,8 @@ class Engine:
         if self.run_dir is None:
             raise UsageError(f"load({path!r}) needs a run folder. Pass run_dir= to the Engine.")
         shelves = self._shelves(self.run_dir)
-        best = (each.read(shelf.BEST) for each in shelves if shelf.BEST in each.names())
-        contents = (
-            max(best, key=itemgetter("step"), default=None)
-            if path == "best"
-            else shelf.read_newest(shelves)
-        )
+        read = shelf.read_best if path == "best" else shelf.read_newest
+        contents = self._team.from_main(lambda: read(shelves))
         if contents is None:
             hint = " It is saved when a validation score improves." * (path == "best")
             raise UsageError(f'There is no checkpoint "{path}" in {shelves[0]}.{hint}')
@@ -194,7 +199,7 @@ class Engine:
     def _resume(self, source: Literal[True] | PathLike) -> None:
         if source is not True:
             self.load(source)
-        elif self.run_dir and (contents := shelf.read_newest(self._shelves(self.run_dir))):
+        elif contents := self._team.from_main(self._newest):
             self._run.load(contents)
         else:
             say(f"No checkpoint in {self.run_dir}: starting fresh")
@@ -202,12 +207,23 @@ class Engine:
         if self._run.step:
             say(f"Resuming from step {self._run.step}")
 
+    def _newest(self) -> dict[str, Any] | None:
+        return shelf.read_newest(self._shelves(self.run_dir)) if self.run_dir else None
+
+    def _write(self, path: PathLike, contents: Callable[[], Any]) -> None:
+        """Other processes don't wait, so a script may also call this on the main one alone."""
+        if self.is_main:
+            checkpoint.write(shelf.local_path(path), contents())
+
+    def _use_run_dir(self, path: Path | None) -> None:
+        self._run_dir, self._run.directory = path, path if self.is_main else None
+
     def _shelves(self, run_dir: Path) -> list[shelf.Shelf]:
         mirrors = [hook.shelf for hook in self._run.hooks.hooks if isinstance(hook, Mirror)]
         return [shelf.Shelf(run_dir), *mirrors]
 
     def _claim_run_dir(self) -> None:
-        if self.run_dir and not self._owns_dir and folders.holds_a_run(self.run_dir):
+        if self._run.directory and not self._owns_dir and folders.holds_a_run(self._run.directory):
             raise UsageError(
                 f"{self.run_dir} already holds a run. Choose another run_dir, or continue that one "
                 "with fit(..., resume=True)."

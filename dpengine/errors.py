@@ -9,6 +9,10 @@ class InexactWarning(UserWarning):
     """The run goes on, but not quite as it would on one device. The message says what to do."""
 
 
+class ProcessError(RuntimeError):
+    """Another process of the job has failed, died or fallen silent."""
+
+
 class Abort(KeyboardInterrupt):
     """A second Ctrl-C: wait for nothing."""
 

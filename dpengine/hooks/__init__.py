@@ -4,6 +4,7 @@ from dpengine.hooks.bottlenecks import Bottlenecks
 from dpengine.hooks.checkpoint import Checkpoint
 from dpengine.hooks.early_stopping import EarlyStopping
 from dpengine.hooks.faults import Faults
+from dpengine.hooks.local_sgd import LocalSGD
 from dpengine.hooks.mirror import Mirror
 from dpengine.hooks.norm_momentum import BatchNormMomentum
 from dpengine.hooks.profiler import Profiler
@@ -21,6 +22,7 @@ __all__ = [
     "Checkpoint",
     "EarlyStopping",
     "Faults",
+    "LocalSGD",
     "Mirror",
     "Profiler",
     "Progress",

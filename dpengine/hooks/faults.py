@@ -50,7 +50,7 @@ class Faults:
             self._in_a_row *= state.skipped
             return
         self._in_a_row += 1
-        where = ", ".join(f"replica {i} on {state.devices[i]}" for i in state.not_finite)
+        where = ", ".join(_described(replica, state) for replica in state.not_finite)
         fault = f"Step {state.step} is not finite, starting from {where}."
         if self._in_a_row >= self._limit:
             streak = f" That makes {self._in_a_row} in a row." * (self._limit > 1)
@@ -85,3 +85,10 @@ class Faults:
                         f"Replica {index} on {state.devices[index]} has been busy for over "
                         f"{self._stuck_after:g} s after step {state.step}, and is here:\n{stack}"
                     )
+
+
+def _described(replica: int, state: State) -> str:
+    here = dict(enumerate(state.devices, state.team.first_replica))
+    return f"replica {replica} " + (
+        f"on {here[replica]}" if replica in here else "of another process"
+    )

@@ -24,6 +24,8 @@ class Mirror:
         self._owed: set[str] = set()
 
     def on_fit_start(self, state: State) -> None:
+        if not state.is_main:
+            return
         if not state.run_dir:
             raise UsageError("Mirror copies a run folder's checkpoints. Don't pass run_dir=False.")
         self._claim(state)

@@ -22,13 +22,13 @@ class Profiler:
         self._profile: profile | None = None
 
     def on_fit_start(self, state: State) -> None:
-        if not state.run_dir:
+        if state.is_main and not state.run_dir:
             raise UsageError("Profiler writes to the run folder. Don't pass run_dir=False.")
         self._first = state.step + self._skip
         state.cleanup.callback(partial(self._stop, state))
 
     def on_step_start(self, state: State) -> None:
-        if state.step == self._first:
+        if state.step == self._first and state.is_main:
             everywhere = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
             self._profile = profile(experimental_config=everywhere, acc_events=True)
             self._profile.start()

@@ -25,7 +25,7 @@ class Progress:
         self._started = time.monotonic()
         self._first_step = self._printed_step = state.step
         self._loss = ""
-        self._plain = not (sys.stderr.isatty() or "ipykernel" in sys.modules)
+        self._plain = not (state.is_main and (sys.stderr.isatty() or "ipykernel" in sys.modules))
         self._bar = state.cleanup.enter_context(
             tqdm(
                 total=state.total_steps,

@@ -6,13 +6,10 @@ from typing import Any
 from tqdm import tqdm
 
 from dpengine.training.loaders import own_generators_kept
+from dpengine.training.signals import CutShort, workers_may_be_signalled
 from dpengine.training.state import State
 from dpengine.training.steps import Step
 from dpengine.training.trigger import Trigger
-
-
-class _CutShort(Exception):  # noqa: N818
-    pass
 
 
 class Validation:
@@ -34,7 +31,8 @@ class Validation:
             state.once_started.append(self._validate)
 
     def on_step_end(self, state: State) -> None:
-        if self._trigger.after_step(state.step):
+        is_due = self._trigger.after_step(state.step)
+        if state.team.any("timing validation", is_due) if self._trigger.is_timed else is_due:
             self._validate(state)
 
     def on_epoch_end(self, state: State) -> None:
@@ -54,25 +52,23 @@ class Validation:
     def _validate(self, state: State) -> None:
         if state.val_loader is None or self._last_step == state.step:
             return
+        loader = state.deal(state.val_loader)
         # disable=None: only on a terminal
-        bar = tqdm(state.val_loader, "validating", leave=False, delay=1, disable=None)
+        bar = tqdm(loader, "validating", leave=False, delay=1, disable=not state.is_main or None)
         with bar, own_generators_kept(state.val_loader):  # the training loader may share one
             try:
                 state.evaluate(_until_interrupted(bar, state), self._step)
                 self._is_owed, self._last_step = False, state.step
-            except _CutShort:
+            except CutShort:
                 self._is_owed = not state.ending
         self._trigger.start()  # a slow validation must not make the next one due at once
 
 
 def _until_interrupted(batches: Iterable[Any], state: State) -> Iterator[Any]:
-    try:
+    with workers_may_be_signalled(state.team):
         for batch in () if state.interrupted else batches:
             if state.interrupted:
                 break
             yield batch
-    except RuntimeError:  # the signal may have reached the loader's workers too
-        if not state.interrupted:
-            raise
     if state.interrupted:
-        raise _CutShort
+        raise CutShort

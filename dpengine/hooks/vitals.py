@@ -26,7 +26,7 @@ class Vitals:
 
     def count_step(self) -> None:
         self._steps += 1
-        self._batches += len(self._state.batches)
+        self._batches += self._state.batches_taken
 
     def read(self) -> dict[str, float]:
         readings = dict(self._readings()) if self._steps else {}

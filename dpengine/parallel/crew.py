@@ -4,7 +4,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from itertools import islice
 from traceback import format_stack, walk_stack
 from types import FrameType
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-Choice = Callable[[Collection[Any]], Any]
-"""Picks the meeting to hold first, from the keys of those that members are waiting at."""
+Choice = Callable[[Mapping[Any, Mapping[int, Any]]], Any]
+"""Picks the key of the meeting to hold first, given what each job has brought to each."""
 
 _PATIENCE_SECONDS = 0.5
 _WAITS_FOR_A_THREAD = {
@@ -118,7 +118,8 @@ class Crew:
         self._running.remove(index)
         self.seconds[index] += time.perf_counter()
         if self._meetings and not self._running and not self._ready:
-            self._ready = set(self._meetings.pop(self._choose(self._meetings)).contributions)
+            waiting = {key: meeting.contributions for key, meeting in self._meetings.items()}
+            self._ready = set(self._meetings.pop(self._choose(waiting)).contributions)
         if self._admit():
             self._changed.notify_all()
 

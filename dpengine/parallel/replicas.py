@@ -47,6 +47,7 @@ class Replicas(Generic[M]):
         """For each replica, its counterparts of the master's tensors that can have gradients."""
         self.summing = Summing([[]])
         self.norms: list[Layer] = []
+        self.buffer_holders: list[nn.Module] = []
         self.hazard: str | None = None
         self._mirrors: Sequence[Mirror | None] = [None] * (len(devices) - 1)
         self._snapshot: Snapshot | None = None
@@ -165,7 +166,8 @@ class Replicas(Generic[M]):
         )
         in_lists = [[x, *(mirror.copy_of(x) for mirror in mirrors)] for x in survey.modules]
         self.norms = layers_of(self.modules, in_lists)
-        self.hazard = hazard_in(survey) if mirrors else None
+        self.buffer_holders = [x for x in self.master.modules() if x._buffers]
+        self.hazard = hazard_in(survey)
         self._aliases = [
             (tensor, original)
             for row in rows

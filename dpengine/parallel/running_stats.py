@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dpengine.parallel.norm_layers import Layer, forwards_replaced
+from dpengine.parallel.team import Team
 from dpengine.parallel.transfer import to_device
 
 
 @contextmanager
-def merging_statistics(layers: Sequence[Layer]) -> Iterator[None]:
+def merging_statistics(layers: Sequence[Layer], team: Team | None = None) -> Iterator[None]:
     """On leaving, the first replica has the statistics of all shards' rows together.
 
     The layers run as they are. A shard's own mean and variance are worked out afterwards, from how
@@ -26,9 +28,10 @@ def merging_statistics(layers: Sequence[Layer]) -> Iterator[None]:
     counters = [[_Counter(copy) for copy in layer.copies] for layer in tracking]
     with forwards_replaced((counter.layer, counter) for row in counters for counter in row):
         yield
-    if any(counter.calls for row in counters for counter in row[1:]):
+    team = team or Team(len(counters[0]))
+    if team.size > 1 or any(counter.calls for row in counters for counter in row[1:]):
         with torch.no_grad():
-            _merge(counters, before)
+            _merge(counters, before, team)
 
 
 class _Counter:
@@ -65,7 +68,7 @@ def _statistics(layers: Sequence[Any]) -> Tensor:
     return flat.to(torch.promote_types(flat.dtype, torch.float32)).view(2, -1)
 
 
-def _merge(counters: Sequence[Sequence[_Counter]], before: Tensor) -> None:
+def _merge(counters: Sequence[Sequence[_Counter]], before: Tensor, team: Team) -> None:
     masters = [row[0].layer for row in counters]
     after = torch.stack(
         [
@@ -75,6 +78,10 @@ def _merge(counters: Sequence[Sequence[_Counter]], before: Tensor) -> None:
     )
     widths = [len(master.running_mean) for master in masters]
     counted = [[(c.rows, c.calls, c.kept) for c in row] for row in counters]
+    if team.size > 1:
+        everyone = team.exchange("merging BatchNorm's statistics", (after, counted))
+        after = torch.cat([to_device(theirs, before.device) for theirs, _ in everyone])
+        counted = [list(chain(*rows)) for rows in zip(*(x for _, x in everyone), strict=True)]
     by_channel = torch.tensor(counted, dtype=before.dtype, device="cpu").repeat_interleave(
         torch.tensor(widths, device="cpu"), dim=0
     )
@@ -89,15 +96,16 @@ def _merge(counters: Sequence[Sequence[_Counter]], before: Tensor) -> None:
 
     targets, values = [], []
     for row, master, (new_mean, new_variance) in zip(
-        counters, masters, merged.split(widths, dim=1), strict=True
+        counted, masters, merged.split(widths, dim=1), strict=True
     ):
-        if any(counter.calls for counter in row[1:]):
+        each = [its_calls for _, its_calls, _ in row]
+        # A layer that only the master ran is right as it is, but only in the master's process.
+        if any(each if team.size > 1 else each[1:]):
             # Through .data, because a backward that is yet to come has these among its inputs.
             targets += [master.running_mean.data, master.running_var.data]
             values += [new_mean, new_variance]
-            busiest = max(row, key=lambda counter: counter.calls).layer
-            if busiest is not master and master.num_batches_tracked is not None:
-                master.num_batches_tracked.copy_(
-                    to_device(busiest.num_batches_tracked, before.device)
-                )
-    torch._foreach_copy_(targets, values)
+            missed = max(each) - each[team.first_replica]
+            if missed and master.num_batches_tracked is not None:
+                master.num_batches_tracked.add_(missed)
+    if targets:
+        torch._foreach_copy_(targets, values)

@@ -21,6 +21,8 @@ class Shard(NamedTuple):
     """What a plain mean over it counts for: its samples, or 1 for a whole loader batch."""
     rows: tuple[Tensor, ...] = ()
     """For each ragged field whose samples are interleaved, a mask of the shard's rows."""
+    process: int = 0
+    """The one that runs it."""
 
 
 def scatter(batch: Any, devices: Devices, dim: int = 0) -> list[Any]:

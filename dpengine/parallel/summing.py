@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dpengine.parallel.early_sum import EarlySum, is_worth_summing_early
+from dpengine.parallel.team import Team
 from dpengine.parallel.transfer import add_rows, reduce
 from dpengine.parallel.workers import Share
 
@@ -52,48 +53,52 @@ class Summing:
                 seen.add(storage)
 
     @contextmanager
-    def step(self, share: Share, scale: float) -> Iterator[Gradients]:
+    def step(self, share: Share, team: Team, scale: float) -> Iterator[Gradients]:
         """On leaving, the master has the sums, divided by `scale` before any hook sees them.
 
         What it yields is then filled with the other replicas' own gradients.
         """
         shares: Gradients = [[] for _ in self._trainable[1:]]
         hooked = [x for x in self._leaves[0] if x._backward_hooks or x._post_accumulate_grad_hooks]
+        suspended = _suspend_hooks(hooked)
         try:
-            suspended = _suspend_hooks(hooked)
-            try:
-                yield shares
-            finally:
-                for table, hooks in suspended:
-                    table.update(hooks)
+            yield shares
             if self._groups:
                 share(partial(self._sum, shares))
-            if hooked or self._views or scale != 1:
-                self._finish(hooked, scale)
+            if self._views:
+                self._pass_on_from_views()
+            if team.sums_gradients:
+                team.sum_gradients(self._leaves[0])
         except BaseException:
             for row in self._trainable[1:]:
                 _clear(row)
             raise
+        finally:
+            for table, hooks in suspended:
+                table.update(hooks)
+        if scale != 1 and (grads := self.gradients(0)):
+            torch._foreach_div_(grads, scale)
+        if hooked:  # their hooks run once, on the sum
+            sums = list(map(_grad, hooked))
+            _clear(hooked)
+            _backward(hooked, sums)
 
     def _sum(self, shares: Gradients, part: slice) -> None:
         for rows in self._groups:
             if rows[0][part]:
                 _sum_onto_first([row[part] for row in rows], shares)
 
-    def _finish(self, hooked: Sequence[Tensor], scale: float) -> None:
-        """Hooks run once, on the sum, and a stored view of a weight passes its gradient on."""
+    def _pass_on_from_views(self) -> None:
         views = [view for view, *_ in self._views]
         addends = [[x.grad for x in column[1:]] for column in self._views]
         for column in self._views:
             _clear(column[1:])
-        sums = reduce(addends, [view.device for view in views])
-        if scale != 1 and (present := self.gradients(0) + [x for x in sums if x is not None]):
-            torch._foreach_div_(present, scale)
-        sums += map(_grad, hooked)
-        _clear(hooked)
-        if roots := [x for x in zip([*views, *hooked], sums, strict=True) if x[1] is not None]:
-            tensors, grads = zip(*roots, strict=True)
-            torch.autograd.backward(tensors, grads, retain_graph=True)
+        _backward(views, reduce(addends, [view.device for view in views]))
+
+
+def _backward(tensors: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
+    if roots := [pair for pair in zip(tensors, grads, strict=True) if pair[1] is not None]:
+        torch.autograd.backward([x for x, _ in roots], [g for _, g in roots], retain_graph=True)
 
 
 def _sum_onto_first(rows: Sequence[Sequence[Tensor]], shares: Gradients) -> None:

@@ -2,11 +2,11 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,10 +20,12 @@ from dpengine.parallel.norm_layers import Layer, forwards_replaced
 from dpengine.parallel.normalize import Normalize, moments, pooled, rows_of
 from dpengine.parallel.transfer import to_device
 
-_Key = tuple[int, int]
+T = TypeVar("T")
+
+Key = tuple[int, int]
 """Of a meeting. In forward: the layer's place and its call so far. Backward's sort before them."""
 
-Precedence = set[tuple[_Key, _Key]]
+Precedence = set[tuple[Key, Key]]
 """Pairs of calls that were found to come in this order, unlike their layers' definitions."""
 
 
@@ -40,6 +42,22 @@ class _Call(NamedTuple):
     eps: float = 1e-5
 
 
+class _Moments(NamedTuple):
+    """One shard's part in a forward meeting."""
+
+    values: Tensor
+    rows: int
+    momentum: float | None
+    """None if the call keeps no running statistics."""
+
+
+class _Brought(NamedTuple):
+    """To a meeting. Only the `part` travels to other processes."""
+
+    part: Any
+    call: _Call | None = None
+
+
 @dataclass(eq=False)
 class _Pool:
     """What one forward meeting found."""
@@ -47,6 +65,7 @@ class _Pool:
     number: int
     layer: Layer
     moments: dict[int, Tensor]
+    shards: int
     rows: int
     statistics: Tensor
 
@@ -57,9 +76,9 @@ class SyncedRound:
     def __init__(self, layers: Sequence[Layer], hub: torch.device, precedence: Precedence) -> None:
         self._layers, self._hub, self._precedence = layers, hub, precedence
         self._pools: list[_Pool] = []
-        self._first_pool: dict[_Key, _Pool] = {}
+        self._first_pool: dict[Key, _Pool] = {}
         self._calls: dict[int, Counter[int]] = defaultdict(Counter)
-        self._attended: dict[int, list[tuple[_Key, _Pool]]] = defaultdict(list)
+        self._attended: dict[int, list[tuple[Key, _Pool]]] = defaultdict(list)
         self._handles: dict[int, dict[_Pool, Tensor]] = defaultdict(dict)
         self.misordered: str | None = None
         """A layer whose meeting was held before one of its replicas could come."""
@@ -72,9 +91,15 @@ class SyncedRound:
             for copy in layer.copies
         )
 
-    def choose(self, keys: Collection[_Key]) -> _Key:
-        """Replicas wait at different layers after a branch. The earliest of those goes first."""
-        return min(keys, key=lambda key: (any((k, key) in self._precedence for k in keys), key))
+    def choose(self, keys: Collection[Key]) -> Key:
+        return earliest(keys, self._precedence)
+
+    def choose_with_others(self, waiting: Mapping[Key, Mapping[int, Any]]) -> Key | None:
+        """As `choose`, in a pass that every process makes."""
+        return self.choose(waiting) if waiting else None
+
+    def __bool__(self) -> bool:
+        return bool(self._layers)
 
     def handles(self, replica: int) -> list[Tensor]:
         """What this replica's backward must start from, besides its loss."""
@@ -123,22 +148,28 @@ class SyncedRound:
         self._calls[here.replica][place] += 1
         if key in self._first_pool:
             self._learn_order(here.replica, key)
-        own = (call, to_device(moments(call.input), self._hub))
-        pool = here.crew.meet(here.replica, key, own, partial(self._pool, key))
+        momentum = None if call.running_mean is None else call.momentum
+        own = _Moments(to_device(moments(call.input), self._hub), rows_of(call.input), momentum)
+        pool = here.crew.meet(here.replica, key, _Brought(own, call), partial(self._pool, key))
         self._attended[here.replica].append((key, pool))
         return pool
 
-    def _pool(self, key: _Key, shards: dict[int, tuple[_Call, Tensor]]) -> _Pool:
+    def _pool(self, key: Key, shards: dict[int, _Brought]) -> _Pool:
         layer = self._layers[key[0]]
-        rows = sum(rows_of(call.input) for call, _ in shards.values())
+        parts: list[_Moments] = self._with_others([own.part for own in shards.values()])
+        rows = sum(part.rows for part in parts)
         if rows == 1:
             raise ValueError(f"{layer.name} needs more than 1 value per channel when training.")
-        each = {replica: own for replica, (_, own) in shards.items()}
-        pool = _Pool(len(self._pools), layer, each, rows, pooled(list(each.values())))
+        each = {replica: own.part.values for replica, own in shards.items()}
+        statistics = pooled([to_device(part.values, self._hub) for part in parts])
+        pool = _Pool(len(self._pools), layer, each, len(parts), rows, statistics)
         self._pools.append(pool)
         self._first_pool.setdefault(key, pool)
-        _track(pool, shards[min(shards)][0])
+        _track(pool, shards[min(shards)].call if shards else None, parts[0].momentum)
         return pool
+
+    def _with_others(self, parts: list[T]) -> list[T]:
+        return parts
 
     def _recall(self, here: Seat, place: int, call: _Call) -> _Pool:
         """The pool of the call that this one repeats. Other replicas may not be repeating it."""
@@ -147,10 +178,10 @@ class SyncedRound:
             own = to_device(moments(call.input), self._hub)
             pools.sort(key=lambda pool: float((pool.moments[here.replica] - own).norm()))
         if here.replica == min(pools[0].moments):
-            _track(pools[0], call)  # one device would count the batch twice too
+            _track(pools[0], call, call.momentum)  # one device would count the batch twice too
         return pools[0]
 
-    def _learn_order(self, replica: int, key: _Key) -> None:
+    def _learn_order(self, replica: int, key: Key) -> None:
         missed = self._first_pool[key]
         detour = [
             earlier for earlier, pool in self._attended[replica] if pool.number > missed.number
@@ -160,14 +191,16 @@ class SyncedRound:
         self.misordered = missed.layer.name
 
     def _average(self, pool: _Pool, sums: Tensor | None) -> Tensor | None:
-        def combine(shards: dict[int, Tensor | None]) -> Tensor | None:
-            if absent := pool.moments.keys() - shards.keys():
+        def combine(shards: dict[int, _Brought]) -> Tensor | None:
+            parts = self._with_others([own.part for own in shards.values()])
+            if len(parts) < pool.shards:
+                absent = min(pool.moments.keys() - shards.keys(), default="of another process")
                 raise UsageError(
-                    f"Replica {min(absent)} took part in {pool.layer.name}'s statistics, but its "
+                    f"Replica {absent} took part in {pool.layer.name}'s statistics, but its "
                     "backward doesn't pass that layer. Use the same grad mode on every replica, "
                     "and use_reentrant=False for activation checkpointing."
                 )
-            present = [own for own in shards.values() if own is not None]
+            present = [to_device(part, self._hub) for part in parts if part is not None]
             return torch.stack(present).sum(0) / pool.rows if present else None
 
         here = seat()
@@ -175,26 +208,31 @@ class SyncedRound:
             raise UsageError("A synced BatchNorm's backward must run inside the Engine's step.")
         self._handles[here.replica].pop(pool, None)
         own = None if sums is None else to_device(sums, self._hub)
-        return here.crew.meet(here.replica, (-1, -pool.number), own, combine)
+        return here.crew.meet(here.replica, (-1, -pool.number), _Brought(own), combine)
 
 
 UNSYNCED = SyncedRound((), CPU, set())
 """For any round without synced layers."""
 
 
-def _track(pool: _Pool, call: _Call) -> None:
-    """Update the master's running statistics, given the call of the pool's first replica."""
-    master, first = pool.layer.master, pool.layer.copies[min(pool.moments)]
-    mean, variance = call.running_mean, call.running_var
-    if mean is None or variance is None or not pool.rows:
+def earliest(keys: Collection[Key], precedence: Precedence) -> Key:
+    """Replicas wait at different layers after a branch. The earliest of those goes first."""
+    return min(keys, key=lambda key: (any((k, key) in precedence for k in keys), key))
+
+
+def _track(pool: _Pool, call: _Call | None, momentum: float | None) -> None:
+    """Update the master's running statistics, given the call of the pool's first replica here."""
+    master, first = pool.layer.master, pool.layer.copies[min(pool.moments, default=0)]
+    mean, variance = (call or master).running_mean, (call or master).running_var
+    if mean is None or variance is None or momentum is None or not pool.rows:
         return
-    if first is not master and mean is first.running_mean:
+    if not call or (first is not master and mean is first.running_mean):
         mean, variance = master.running_mean, master.running_var
         if master.num_batches_tracked is not None:
             master.num_batches_tracked.add_(1)
     new_mean, biased = to_device(pool.statistics, mean.device)
-    mean.data.lerp_(new_mean.to(mean.dtype), call.momentum)
-    variance.data.lerp_((biased * (pool.rows / (pool.rows - 1))).to(mean.dtype), call.momentum)
+    mean.data.lerp_(new_mean.to(mean.dtype), momentum)
+    variance.data.lerp_((biased * (pool.rows / (pool.rows - 1))).to(mean.dtype), momentum)
 
 
 def watching_for_unsynced(warn: Callable[[str], None]) -> AbstractContextManager[Any]:

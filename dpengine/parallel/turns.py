@@ -10,6 +10,7 @@ import torch
 
 from dpengine.parallel.crew import Choice, Crew, Solo
 from dpengine.parallel.generators import Generators, States, same_states
+from dpengine.parallel.team import Unanimous
 from dpengine.parallel.workers import Workers
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ def is_debugging() -> bool:
     return _debugging.get()
 
 
-class Rerun(Exception):  # noqa: N818
+class Rerun(Unanimous):
     """The results can't be trusted, for a reason that has now been learnt. Undo and try again."""
 
 
@@ -93,13 +94,15 @@ class Turns:
         for own, states in self._borrowed:
             own.restore(states)
 
-    def run(self, jobs: Sequence[Callable[[], T]], choose: Choice = min) -> list[T]:
-        if len(self._devices) == 1:
+    def run(self, jobs: Sequence[Callable[[], T]], choose: Choice | None = None) -> list[T]:
+        if len(self._devices) == 1 and not choose:
             crew: Crew = Solo(self._hand_over)
         else:
             impatient = self._in_turns and not self._required
             timeout = None if is_debugging() else MEETING_TIMEOUT_SECONDS
-            crew = Crew(len(jobs), self._in_turns, self._hand_over, choose, impatient, timeout)
+            crew = Crew(
+                len(jobs), self._in_turns, self._hand_over, choose or min, impatient, timeout
+            )
         results = self._workers.run(jobs, self._devices, crew, self._all_cores)
         if self._watching:
             self._inspect()

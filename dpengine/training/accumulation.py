@@ -45,11 +45,12 @@ class Accumulation:
         self, executor: Executor, rounds: int, request: Request, look_for_strays: bool
     ) -> None:
         self._replicas = replicas = executor.replicas
+        self._is_alone = executor.team.size == 1
         self._stopwatch, self._request = executor.stopwatch, request
         self._look_for_strays, self._rounds_left = look_for_strays, rounds
         self.outputs: list[Any] = []
-        self.tally = Tally(replicas.devices[0])
-        self.weighting = Weighting(rounds, replicas.devices[0])
+        self.tally = Tally(replicas.devices[0], executor.team)
+        self.weighting = Weighting(rounds, replicas.devices[0], executor.team)
         self.losses: list[tuple[int, Any]] = []
         """The terms that counted, detached, each with its replica."""
         self.has_gradient = False
@@ -85,7 +86,8 @@ class Accumulation:
             round_.run_on(gathering.host, partial(self._backward_whole, whole))
             shrink = 1
         own = [[*roots, *gathering.gradients(index)] for index, roots in enumerate(own)]
-        handles = [round_.handles(index) if any(own) else [] for index in range(busy)]
+        is_needed = any(own) or not self._is_alone
+        handles = [round_.handles(index) if is_needed else [] for index in range(busy)]
         jobs = [partial(self._backward, i, shrink, own[i], handles[i]) for i in range(busy)]
         self._rounds_left -= 1
         early = self._replicas.summing.early
@@ -94,7 +96,7 @@ class Accumulation:
             if early and busy > 1 and not self._rounds_left
             else nullcontext()
         ):
-            round_.run(jobs)
+            round_.run(jobs, everywhere=True)
         self._stopwatch.lap("backward")
 
     def _digest(self, output: Any, shard: Shard) -> tuple[Report, Any]:

@@ -15,6 +15,7 @@ def configuration_of(run: Run) -> dict[str, Any]:
     return {
         "model": type(model).__name__,
         "devices": list(map(_described, executor.replicas.devices)),
+        "processes": run.team.size,
         "precision": executor.precision.name,
         "batches_per_step": run.batches_per_step,
         "split": executor.split,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from torch import distributed as dist
 from tqdm import tqdm
 
 
@@ -21,9 +22,15 @@ class _Transcript:
 _transcript: ContextVar[_Transcript | None] = ContextVar("transcript", default=None)
 
 
+def is_speaker() -> bool:
+    """Of several processes, the first speaks for all."""
+    return not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+
+
 def say(message: str) -> None:
     """Print above any progress bar, on standard error, which leaves the output to the program."""
-    tqdm.write(message, file=sys.stderr)
+    if is_speaker():
+        tqdm.write(message, file=sys.stderr)
     note(message)
 
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -18,9 +17,12 @@ from dpengine.parallel.move import cloned, move
 from dpengine.parallel.norm_layers import Layer
 from dpengine.parallel.replicas import Replicas
 from dpengine.parallel.scatter import Shard, split
+from dpengine.parallel.sync_across import SyncedAcross
 from dpengine.parallel.sync_bn import UNSYNCED, Precedence, SyncedRound, watching_for_unsynced
+from dpengine.parallel.team import Team
 from dpengine.parallel.turns import Habits, Turns
 from dpengine.training.console import caution
+from dpengine.training.loaders import shards_of
 from dpengine.training.precision import Precision
 from dpengine.training.round import Round
 from dpengine.training.steps import Learner, LearnerStep
@@ -31,11 +33,17 @@ class Executor:
     """What training, evaluation and prediction share."""
 
     def __init__(
-        self, replicas: Replicas[Learner], split: bool, precision: Precision, sync_bn: bool
+        self,
+        replicas: Replicas[Learner],
+        split: bool,
+        precision: Precision,
+        sync_bn: bool,
+        team: Team | None = None,
     ) -> None:
         if sync_bn:
             _require_python_norms(replicas.master.model)
         self.replicas = replicas
+        self.team = team or Team(len(replicas.devices))
         self.split = split
         self.precision = precision
         self.sync_bn = sync_bn
@@ -44,15 +52,17 @@ class Executor:
         self._habits: dict[object, Habits] = defaultdict(Habits)
         self._warned: set[str] = set()
 
+    def deal(self, loader: Iterable[Any], training: bool = False) -> Iterable[Any]:
+        if self.team.size == 1 and (shards := shards_of(loader)) > 1:
+            self.warn(
+                f"The loader's DistributedSampler gives one of {shards} shards of the data, and "
+                "there is only this process. Leave it out: the Engine deals the batches."
+            )
+        return self.team.deal(loader, self.split, training)
+
     def rounds(self, batches: Iterable[Any]) -> Iterator[list[Shard]]:
-        width = len(self.replicas.devices)
-        if self.split:
-            for batch in batches:
-                yield split(batch, width)
-        else:
-            remaining = iter(batches)
-            while shards := [Shard(batch, 1) for batch in islice(remaining, width)]:
-                yield shards
+        """Each lists the shards of all processes."""
+        return map(self.team.split, batches) if self.split else self.team.rounds(batches)
 
     def rounds_in_pieces(self, batches: Sequence[Any], pieces: int) -> list[list[Shard]]:
         """As `rounds`, with each shard cut further, to fit in less memory."""
@@ -73,8 +83,9 @@ class Executor:
 
     def hazard(self, step: LearnerStep) -> str | None:
         """Why the replicas must always take turns at this step, if they must."""
-        is_compiled = len(self.replicas.devices) > 1 and hazards.is_compiled(step)
-        return hazards.COMPILED if is_compiled else self.replicas.hazard
+        if self.team.width == 1:
+            return None
+        return hazards.COMPILED if hazards.is_compiled(step) else self.replicas.hazard
 
     def is_synced(self, layer: Layer) -> bool:
         return self.sync_bn or layer.asks_for_sync
@@ -90,7 +101,8 @@ class Executor:
     ) -> Iterator[Round]:
         """`place` fixes the shards' random numbers. It ends with the number of the first."""
         replicas, hazard = self.replicas, self.hazard(step)
-        seeds = [derive_seed([*place[:-1], place[-1] + index]) for index in range(len(shards))]
+        own = [index for index, shard in enumerate(shards) if shard.process == self.team.rank]
+        seeds = [derive_seed([*place[:-1], place[-1] + index]) for index in own]
         turns = Turns(
             replicas.workers,
             replicas.devices,
@@ -99,17 +111,19 @@ class Executor:
             forced=bool(hazard),
             all_cores=all_cores,
         )
-        layers = list(filter(self.is_synced, replicas.norms)) if len(shards) > 1 else []
+        # Even a lone shard's statistics must reach the other processes.
+        is_shared = len(shards) > 1 or self.team.size > 1
+        layers = list(filter(self.is_synced, replicas.norms)) if is_shared else []
         if hazard == hazards.SHARED_BY_HOOKS and any(x.uses_batch_statistics for x in layers):
             self.warn(
                 "A forward hook can write to an object outside the model, and synced BatchNorm "
                 "interleaves the replicas. If the loss reads that object, move it into the model."
             )
-        synced = SyncedRound(layers, replicas.devices[0], self._precedence) if layers else UNSYNCED
+        synced = self._synced(layers) if layers else UNSYNCED
         call = partial(self._call, step, habits)
         if self.sync_bn and len(shards) > 1 and not habits.has_run and hazard != hazards.COMPILED:
             call = partial(self._call_watched, call)
-        round_ = Round(shards, replicas.devices, call, self._autocast, turns, synced)
+        round_ = Round(shards, self.team, replicas.devices, call, self._autocast, turns, synced)
         if not layers:
             with turns:
                 yield round_
@@ -130,6 +144,10 @@ class Executor:
         if message not in self._warned:
             self._warned.add(message)
             caution(message, InexactWarning)
+
+    def _synced(self, layers: Sequence[Layer]) -> SyncedRound:
+        parts = (layers, self.replicas.devices[0], self._precedence)
+        return SyncedAcross(*parts, self.team) if self.team.size > 1 else SyncedRound(*parts)
 
     def _call(self, step: LearnerStep, habits: Habits, replica: int, shard: Shard) -> Any:
         device = self.replicas.devices[replica]

@@ -1,16 +1,12 @@
 """The run's place in its training data."""
 
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from dpengine.parallel.containers import leaves
 from dpengine.parallel.generators import Generators, States, same_states
+from dpengine.parallel.team import Team
 from dpengine.training import loaders
 from dpengine.training.console import caution, plural, say
 
@@ -21,10 +17,10 @@ _Group = tuple[list[Any], bool]
 class Feed:
     """Hands out an epoch's batches in groups, and keeps its place from one `fit` to the next."""
 
-    def __init__(self, generators: Generators) -> None:
+    def __init__(self, generators: Generators, team: Team) -> None:
         self.position = 0
         """Batches used in this epoch."""
-        self._generators = generators
+        self._generators, self._team = generators, team
         self._loader: Any = ()
         self._batches: Iterator[Any] | None = None
         self._taken: _Group | None = None
@@ -57,7 +53,8 @@ class Feed:
             self._ahead = self._before_ahead = None
             if isinstance(ahead, Exception):
                 raise ahead
-            self._batches = self._batches or self._open(epoch)
+            if self._batches is None:
+                self._batches = self._open(epoch)
             self._before_taking = before or self._generators.capture()
             self._taken = ahead or self._read(self.position, count)
         return self._taken
@@ -66,7 +63,9 @@ class Feed:
         """During a step, fetch the next one's batches. An error waits for that step."""
         assert self._taken is not None
         group, ends_epoch = self._taken
-        if ends_epoch or self._ahead or not self._batches or not loaders.runs_ahead(self._loader):
+        if ends_epoch or self._ahead or self._batches is None:
+            return
+        if not loaders.runs_ahead(self._loader):
             return
         before = self._generators.capture()
         try:
@@ -97,7 +96,7 @@ class Feed:
             "state": self._loader.state_dict() if has_state else None,
             "shufflers": self._shufflers(),
             "length": loaders.length_of(self._loader),
-            "last_used": _fingerprint(self._last_used),
+            "last_used": loaders.fingerprint(self._last_used),
         }
         place = {"position": self.position, "exhausted": self._exhausted}
         return {**place, "at_epoch_start": self._at_epoch_start, "loader": loader}
@@ -129,13 +128,16 @@ class Feed:
         if resumed:
             self._pick_up(resumed, has_state, epoch)
         if self._at_epoch_start is None or loaders.is_one_shot(loader):
-            self._at_epoch_start = self._random_state()
+            # Processes must shuffle alike, whatever else each has drawn.
+            self._set_random_state(start := self._team.from_main(self._random_state))
+            self._at_epoch_start = start
             return iter(loader)  # type: ignore[no-any-return]
         if not self.position:  # the epoch was opened, and no more
             return self._replay(self._at_epoch_start)
         with self._generators.borrowed():
             batches = iter(loader) if has_state else self._replay(self._at_epoch_start)
-        if resumed and not has_state and resumed["last_used"] != _fingerprint(self._last_used):
+        prints = {resumed["last_used"], loaders.fingerprint(self._last_used)} if resumed else set()
+        if not has_state and len(prints - {None}) > 1:
             caution(
                 "The run does not continue exactly as it would have: the loader gives other "
                 "batches than it did. If it keeps random state of its own, give it a state_dict."
@@ -165,8 +167,7 @@ class Feed:
         """Shuffle as the epoch did, and load what it has used, since that draws numbers too."""
         if self.position > 100:
             say(f"Passing over the {plural(self.position, 'batch', 'es')} that this epoch has used")
-        self._generators.restore(start["generators"])
-        self._set_shufflers(start["shufflers"])
+        self._set_random_state(start)
         batches: Iterator[Any] = iter(self._loader)
         self._last_used = list(deque(islice(batches, self.position), maxlen=1))
         return batches
@@ -174,15 +175,13 @@ class Feed:
     def _random_state(self) -> dict[str, Any]:
         return {"generators": self._generators.capture(), "shufflers": self._shufflers()}
 
+    def _set_random_state(self, state: dict[str, Any]) -> None:
+        self._generators.restore(state["generators"])
+        self._set_shufflers(state["shufflers"])
+
     def _shufflers(self) -> list[Any]:
         return [generator.get_state() for generator in loaders.own_generators(self._loader)]
 
     def _set_shufflers(self, states: list[Any]) -> None:
         for generator, state in zip(loaders.own_generators(self._loader), states, strict=False):
             generator.set_state(state)
-
-
-def _fingerprint(batches: list[Any]) -> int:
-    """Of the first few values of each tensor."""
-    dense = [x for x in leaves(batches) if isinstance(x, Tensor) and x.layout == torch.strided]
-    return zlib.crc32(repr([x.flatten()[:64].tolist() for x in dense]).encode())

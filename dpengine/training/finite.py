@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
 from dpengine.parallel.containers import leaves
+from dpengine.parallel.devices import CPU
 from dpengine.parallel.move import move
+from dpengine.parallel.team import Team
 
 _SMALL = 2**13
 
@@ -41,13 +44,17 @@ def blame(
     batches: Sequence[tuple[int, Any]],
     losses: Sequence[tuple[int, Any]],
     gradients: Sequence[Sequence[Tensor]],
+    team: Team,
 ) -> list[int]:
     """The replicas that show the earliest sign, if any. `gradients` are of replicas 1 and on."""
-    suspects = {replica for replica, loss in losses if not are_finite(loss)}
-    suspects = suspects or {i for i, own in enumerate(gradients, 1) if not are_finite(own)}
+
+    def failing(values: Iterable[tuple[int, Any]]) -> set[int]:
+        own = [team.first_replica + replica for replica, value in values if not are_finite(value)]
+        return set(chain(*team.exchange("tracing a fault", own)))
+
+    suspects = failing(losses) or failing(enumerate(gradients, 1))
     # Synced BatchNorm spreads the fault to all, and a mask may be infinite on purpose.
-    cpu = torch.device("cpu")
-    bad_input = {replica for replica, batch in batches if not are_finite(move(batch, cpu))}
+    bad_input = failing((replica, move(batch, CPU)) for replica, batch in batches)
     return sorted(suspects & bad_input or suspects or bad_input)
 
 

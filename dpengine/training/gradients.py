@@ -49,7 +49,7 @@ class Gradients:
 
     def __init__(self, executor: Executor, step: LearnerStep) -> None:
         self._executor = executor
-        self._replicas = executor.replicas
+        self._replicas, self._team = executor.replicas, executor.team
         self._step = step
         self.habits = executor.habits("training")
         self._computed = 0
@@ -61,7 +61,7 @@ class Gradients:
         while True:
             try:
                 attempt = partial(self._undone_on_error, rounds, request, drew_before)
-                outcome = until_settled(attempt, say)
+                outcome = until_settled(attempt, self._team)
                 self._computed += 1
                 return outcome
             except (RuntimeError, MemoryError) as error:
@@ -76,6 +76,8 @@ class Gradients:
             say(f"Out of memory: running this step again, in {pieces} pieces a shard")
 
     def _finer(self, batches: Sequence[Any], pieces: int, rounds: _Rounds) -> _Rounds | None:
+        if self._team.size > 1:
+            return None
         try:
             finer = self._executor.rounds_in_pieces(batches, pieces)
         except UsageError:
@@ -106,13 +108,16 @@ class Gradients:
         unsynced = [layer for layer in self._merged_norms() if not executor.is_synced(layer)]
         with (
             torch.enable_grad(),
-            replicas.summing.step(replicas.share, request.loss_scale) as shares,
-            merging_statistics(unsynced) if unsynced else nullcontext(),
+            replicas.summing.step(replicas.share, self._team, request.loss_scale) as shares,
+            merging_statistics(unsynced, self._team) if unsynced else nullcontext(),
         ):
             for number, shards in enumerate(rounds):
-                first = (*request.place, number * len(replicas.devices))
+                first = (*request.place, number * self._team.width)
                 with executor.round(self._step, shards, self.habits, first, all_cores) as round_:
                     total.add(round_)
+        if self._team.size > 1:
+            self._share_buffers(next((shards[0].process for shards in rounds if shards), 0))
+            total.has_gradient |= bool(replicas.summing.gradients(0))
         if total.losses and not total.has_gradient:
             raise UsageError(
                 "The loss doesn't depend on any trainable parameter. Compute it from the model "
@@ -130,30 +135,42 @@ class Gradients:
     ) -> Outcome:
         """Reads all that the host needs from the devices, in one go."""
         statistics = [x.master.running_var for x in self._replicas.norms if x.tracks_statistics]
-        flags = inspection.flags(range(min(map(len, rounds)))) if inspection else []
+        own = list(map(self._team.own, rounds))
+        flags = inspection.flags(range(min(map(len, own)))) if inspection else []
         spread = finite.size_of(statistics) if statistics else 0.0
         sizes = self._replicas.share(self._measure)
         if request.meanwhile:
             request.meanwhile()
         spread, *read = total.tally.flush([spread, *sizes, *flags])
         norm, flags = math.hypot(*read[: len(sizes)]), read[len(sizes) :]
-        values, counted = total.tally.results(), bool(total.losses)
-        outcome = Outcome(rounds, total.weighting, values, total.outputs, counted, norm)
+        values = total.tally.results()
+        outcome = Outcome(rounds, total.weighting, values, total.outputs, "loss" in values, norm)
         loss = values.get("loss", 0.0)
-        if math.isfinite(norm + spread + loss) or finite.are_finite(
+        is_finite = math.isfinite(norm + spread + loss) or finite.are_finite(
             [loss, statistics, self._replicas.summing.gradients(0)]
-        ):
+        )
+        if not self._team.sums_gradients:  # or all processes have the same numbers
+            is_finite = not self._team.any("checking gradients", not is_finite)
+        if is_finite:
             values |= total.tally.scores()
             outcome.diverged = inspection.conclude(flags) if inspection else []
         else:
-            inputs = [(i, shard.batch) for shards in rounds for i, shard in enumerate(shards)]
-            # Gradients that were summed early no longer tell whose fault it was.
-            others = range(len(shares) + 1) if self._replicas.summing.early else [0]
-            outcome.not_finite = finite.blame(inputs, total.losses, shares) or list(others)
+            inputs = [(i, shard.batch) for shards in own for i, shard in enumerate(shards)]
+            # Gradients that were summed early or across processes don't tell whose they were.
+            is_mixed = self._replicas.summing.early or self._team.size > 1
+            unproven = list(range(self._team.width)) if is_mixed else [0]
+            outcome.not_finite = finite.blame(inputs, total.losses, shares, self._team) or unproven
             outcome.overflowed = finite.are_finite([loss, statistics])
             self._undo(inspection)
         self._executor.stopwatch.lap("reduce")
         return outcome
+
+    def _share_buffers(self, source: int) -> None:
+        """As within a process, those of the replica with the step's first shard are kept."""
+        merged = {layer.master for layer in self._merged_norms()}
+        if holders := [x for x in self._replicas.buffer_holders if x not in merged]:
+            buffers = [buffer for holder in holders for buffer in holder.buffers(recurse=False)]
+            self._team.broadcast(buffers, source)
 
     def _measure(self, part: slice) -> torch.Tensor | float:
         size = finite.size_of(self._replicas.summing.gradients(0, part))
@@ -162,7 +179,7 @@ class Gradients:
 
     def _merged_norms(self) -> list[Layer]:
         """Those whose running statistics come from every replica."""
-        if len(self._replicas.devices) == 1:
+        if self._team.width == 1:
             return []
         # Stepping into a compiled model's layers would break its graph at each of them.
         is_compiled = self._executor.hazard(self._step) == hazards.COMPILED

@@ -11,8 +11,8 @@ from dpengine.parallel.devices import CPU
 from dpengine.parallel.gather import gather
 from dpengine.parallel.move import detached, move
 from dpengine.parallel.scatter import Shard, in_batch_order
-from dpengine.training.console import say
 from dpengine.training.executor import Executor
+from dpengine.training.loaders import random_seed
 from dpengine.training.report import Report, report_of, require_scores
 from dpengine.training.round import Round, until_settled
 from dpengine.training.steps import LearnerStep
@@ -27,11 +27,12 @@ def evaluate(
     def score(round_: Round) -> list[Report]:
         reports = round_.forward(_scores)
         round_.gather(reports)
+        executor.team.exchange("evaluating", None)  # the last moment to hear of a rerun
         return reports
 
-    tally, seen = Tally(executor.replicas.devices[0]), 0
+    tally, seen = Tally(executor.replicas.devices[0], executor.team), 0
     with _evaluating(executor):
-        for shards in executor.rounds(loader):
+        for shards in executor.rounds(executor.deal(loader)):
             if not seen:
                 executor.refresh(step, shards)
             for report in _run(executor, step, shards, "evaluation", (seed, -1, seen), score):
@@ -49,22 +50,27 @@ def evaluate(
 
 def predict(executor: Executor, loader: Iterable[Any], step: LearnerStep) -> Iterator[Any]:
     def outputs(round_: Round) -> list[Any]:
+        own = round_.forward(lambda output, _: output if executor.split else _on_host(output))
+        everyones = list(map(iter, team.exchange("predicting", own)))
+        each = [next(everyones[shard.process]) for shard in round_.all_shards]
         if not executor.split:
-            return round_.forward(lambda output, _: _on_host(output))
-        joined = gather(round_.forward(lambda output, _: output), CPU)
-        return [_on_host(in_batch_order(joined, round_.shards))]
+            return each
+        return [_on_host(in_batch_order(gather(each, CPU), round_.all_shards))]
 
     # From the caller's generator, so that two calls give a random model's different samples.
-    seed, seen = int(torch.randint(2**62, (), device=CPU)), 0
-    for shards in executor.rounds(loader):
-        if not shards:
-            raise UsageError("A batch has no samples to split. Leave such batches out.")
-        # Entered for each round, so that the caller's modes hold between yields.
-        with _evaluating(executor):
-            executor.refresh(step, shards)
-            results = _run(executor, step, shards, "prediction", (seed, seen), outputs)
-        seen += len(shards)
-        yield from results
+    team = executor.team
+    seed, seen = team.from_main(random_seed), 0
+    with team.together():
+        team.align(executor.replicas.master)
+        for shards in executor.rounds(executor.deal(loader)):
+            if not shards:
+                raise UsageError("A batch has no samples to split. Leave such batches out.")
+            # Entered for each round, so that the caller's modes hold between yields.
+            with _evaluating(executor):
+                executor.refresh(step, shards)
+                results = _run(executor, step, shards, "prediction", (seed, seen), outputs)
+            seen += len(shards)
+            yield from results
 
 
 def _run(
@@ -79,7 +85,7 @@ def _run(
         with executor.round(step, shards, executor.habits(activity), place) as round_:
             return work(round_)
 
-    return until_settled(attempt, say)
+    return until_settled(attempt, executor.team)
 
 
 @contextmanager

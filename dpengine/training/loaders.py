@@ -1,17 +1,30 @@
 """What can be asked of a loader, which may be any iterable of batches."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+import torch
 from torch import Generator, Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
 from dpengine.errors import UsageError, require_positive
+from dpengine.parallel.containers import leaves
+from dpengine.parallel.team import Owned
 
 
-class Capped:
+class Wrapper:
+    """A loader that passes on another's batches."""
+
+    loader: Iterable[Any]
+
+    def set_epoch(self, epoch: int) -> None:
+        set_epoch(self.loader, epoch)
+
+
+class Capped(Wrapper):
     """A loader whose every pass ends after at most `batches` batches."""
 
     def __init__(self, loader: Iterable[Any], batches: int) -> None:
@@ -28,8 +41,20 @@ class Capped:
         length = length_of(self.loader)
         return self.batches if length is None else min(length, self.batches)
 
-    def set_epoch(self, epoch: int) -> None:
-        set_epoch(self.loader, epoch)
+
+class Sharded(Wrapper):
+    """Marks a loader that gives each process its own data, so that none of it is left to others."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        if not isinstance(loader, Sized) or length_of(loader) != 0:  # one shard may be empty
+            require_loader(loader, "loader")
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+    def __len__(self) -> int:
+        return len(self.loader)  # type: ignore[arg-type]
 
 
 def require_loader(loader: Any, name: str) -> None:
@@ -43,7 +68,7 @@ def require_loader(loader: Any, name: str) -> None:
             f"{name} must be an iterable of batches, such as a DataLoader or a list, not a "
             f"{type(loader).__name__}. For a single batch, pass [batch]."
         )
-    if length_of(loader) == 0:
+    if length_of(loader) == 0 and not isinstance(loader, Sharded):
         raise UsageError(
             f"{name} is empty. Check that its data set found samples, and that drop_last isn't "
             "discarding its only batch."
@@ -61,6 +86,29 @@ def is_one_shot(loader: Any) -> bool:
     return isinstance(loader, Iterator)
 
 
+def distributed_sampler(loader: Any) -> Any:
+    if isinstance(loader, Wrapper):
+        return distributed_sampler(loader.loader)
+    return next((x for x in _with_samplers(loader) if isinstance(x, DistributedSampler)), None)
+
+
+def shards_of(loader: Any) -> int:
+    """How many processes its sampler divides the data among."""
+    return int(getattr(distributed_sampler(loader), "num_replicas", 1))
+
+
+def random_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def fingerprint(batches: Sequence[Any]) -> int | None:
+    """Of the first few values of each tensor. None for batches that not every process has."""
+    if any(isinstance(batch, Owned) for batch in batches):
+        return None
+    dense = [x for x in leaves(batches) if isinstance(x, Tensor) and x.layout == torch.strided]
+    return zlib.crc32(repr([x.flatten()[:64].tolist() for x in dense]).encode())
+
+
 def set_epoch(loader: Any, epoch: int) -> None:
     for part in _with_samplers(loader):
         if hasattr(part, "set_epoch"):
@@ -73,21 +121,21 @@ def is_stateful(loader: Any) -> bool:
 
 def runs_ahead(loader: Any) -> bool:
     """Whether it loads batches early by itself, so that asking for them early changes nothing."""
-    if isinstance(loader, Capped):
+    if isinstance(loader, Wrapper):
         return runs_ahead(loader.loader)
     return bool(getattr(loader, "num_workers", 0)) and not is_stateful(loader)
 
 
 def start_persistent_workers(loader: Any) -> None:
     """Starting them draws a seed, which in an unbroken run only the first epoch does."""
-    if isinstance(loader, Capped):
+    if isinstance(loader, Wrapper):
         start_persistent_workers(loader.loader)
     elif getattr(loader, "persistent_workers", False):
         iter(loader)
 
 
 def obstacle_to_resuming(loader: Any, has_state: bool, position: int) -> str | None:
-    if isinstance(loader, Capped):
+    if isinstance(loader, Wrapper):
         return obstacle_to_resuming(loader.loader, has_state, position)
     if is_one_shot(loader) and not has_state:
         return "the loader is an iterator, so it gives whatever comes next. Give it a state_dict."
@@ -102,7 +150,7 @@ def obstacle_to_resuming(loader: Any, has_state: bool, position: int) -> str | N
 
 def own_generators(loader: Any) -> list[Generator]:
     """Those that the loader and its samplers were given, to shuffle with."""
-    if isinstance(loader, Capped):
+    if isinstance(loader, Wrapper):
         return own_generators(loader.loader)
     given = (getattr(part, "generator", None) for part in _with_samplers(loader))
     return [generator for generator in given if isinstance(generator, Generator)]

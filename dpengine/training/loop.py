@@ -16,7 +16,7 @@ from dpengine.training.exactness import departures
 from dpengine.training.gradients import Outcome
 from dpengine.training.loaders import is_one_shot, length_of
 from dpengine.training.run import Run
-from dpengine.training.signals import Interruption
+from dpengine.training.signals import CutShort, Interruption, workers_may_be_signalled
 from dpengine.training.state import State
 
 
@@ -26,6 +26,7 @@ class Fit:
     def __init__(
         self, run: Run, loader: Iterable[Any], epochs: int | None, steps: int | None
     ) -> None:
+        loader = run.executor.deal(loader, training=True)
         if epochs is None and steps is None:
             epochs = run.epoch + 1
         if epochs is not None and epochs - run.epoch > 1 and is_one_shot(loader):
@@ -56,6 +57,12 @@ class Fit:
 
     def execute(self, val_loader: Iterable[Any] | None) -> None:
         run = self._run
+        if len(set(run.team.exchange("starting a fit", (run.step, run.batches_per_step)))) > 1:
+            raise UsageError(
+                "The processes differ in the steps made, or in batches_per_step. Build their "
+                "Engines alike; after an error, continue with resume=True."
+            )
+        run.team.align(run.learner)
         run.optimization.prepare(self._total_steps)
         run.feed.use(self._loader)
         # A model in eval mode as a whole was just loaded. Single layers in it are meant to be.
@@ -63,17 +70,18 @@ class Fit:
             run.learner.train()
         if not self.is_complete:
             self._announce()
-        interruption = Interruption()
-        state = State(run, interruption, val_loader, self._steps_per_epoch, self._total_steps)
+        state = State(run, val_loader, self._steps_per_epoch, self._total_steps)
         replicas = run.executor.replicas
-        with interruption.deferred(), run.own_randomness(), replicas.training(), state.cleanup:
-            try:
-                self._loop(state)
-            except BaseException as error:
-                error.add_note(f"The run had completed {plural(run.step, 'step')}.")
-                if memory.is_exhausted(error):
-                    error.add_note(memory.ADVICE)
-                raise
+        with Interruption(run.team).deferred():
+            with run.own_randomness(), replicas.training(), state.cleanup:
+                try:
+                    self._loop(state)
+                except BaseException as error:
+                    error.add_note(f"The run had completed {plural(run.step, 'step')}.")
+                    if memory.is_exhausted(error):
+                        error.add_note(memory.ADVICE)
+                    raise
+            run.team.exchange("ending a fit", None)  # torchrun kills all once one has left
 
     def _loop(self, state: State) -> None:
         run, first_step = self._run, self._run.step
@@ -82,11 +90,16 @@ class Fit:
         run.hooks.call("on_fit_start", state)
         for action in state.once_started:
             action(state)
-        while not (self.is_complete or state.stopping or state.interrupted or ran_dry):
-            batches, epoch_ended = self._take(state)
-            ran_dry = epoch_ended and not batches and not run.feed.position
-            if batches:
-                self._step(batches, state)
+        while not (self.is_complete or ran_dry or self._is_stopping(state)):
+            try:
+                batches, epoch_ended = self._take()
+                if run.step == first_step:
+                    run.team.require_same(batches)
+                ran_dry = epoch_ended and not batches and not run.feed.position
+                if batches:
+                    self._step(batches, state)
+            except CutShort:
+                break
             if epoch_ended and not ran_dry and not state.interrupted:
                 run.feed.end_epoch()
                 run.epoch += 1
@@ -101,15 +114,18 @@ class Fit:
                 "samples. An iterator can be read only once: pass a DataLoader or a list."
             )
 
-    def _take(self, state: State) -> tuple[list[Any], bool]:
+    def _is_stopping(self, state: State) -> bool:
+        state.stopping = state.team.any("starting a step", state.stopping)
+        return state.stopping or state.interrupted
+
+    def _take(self) -> tuple[list[Any], bool]:
         run = self._run
         run.executor.stopwatch.lap("hooks")
         try:
             return run.feed.take(run.batches_per_step, run.epoch)
         except RuntimeError:
-            if not state.interrupted:
+            with run.team.together(), workers_may_be_signalled(run.team):
                 raise
-            return [], False  # the signal reached the loader's workers too
         finally:
             run.executor.stopwatch.lap("data")
 
@@ -122,7 +138,8 @@ class Fit:
 
     def _step(self, batches: list[Any], state: State) -> None:
         run, stopwatch = self._run, self._run.executor.stopwatch
-        state.batches, state.outputs, state.wants_outputs = batches, [], False
+        state.batches, state.batches_taken = run.team.loaded(batches), len(batches)
+        state.outputs, state.wants_outputs = [], False
         run.hooks.call("on_step_start", state)
         stopwatch.lap("hooks")
         state.loss_scale = run.loss_scale.value
@@ -165,13 +182,15 @@ class Fit:
     def _announce(self) -> None:
         run, devices = self._run, self._run.executor.replicas.devices
         batches = plural(run.batches_per_step, "batch", "es")
-        per_epoch = self._steps_per_epoch
+        per_epoch, where = self._steps_per_epoch, ", ".join(map(str, devices))
+        if run.team.size > 1:
+            where = f"{run.team.width} devices of {run.team.size} processes (here: {where})"
         say(
-            f"Training on {', '.join(map(str, devices))} in {run.executor.precision.name}: "
+            f"Training on {where} in {run.executor.precision.name}: "
             f"{batches} a step{', split over the devices' if run.executor.split else ''}, "
             f"{plural(per_epoch, 'step') if per_epoch else 'an unknown number of steps'} an epoch"
         )
-        if not run.executor.split and run.batches_per_step < len(devices):
+        if not run.executor.split and run.batches_per_step < run.team.width:
             say(f"With {batches} a step some devices are idle: raise it, or pass split=True")
         if frozen := sum(not module.training for module in run.learner.model.modules()):
             say(f"Left in eval mode: {plural(frozen, 'module')}. Call model.train() to change that")

@@ -1,12 +1,20 @@
 """`Metric`: scores from objects with `update`, `compute` and `reset`, such as torchmetrics'."""
 
+from contextlib import ExitStack
+from itertools import chain
 from typing import Any
+
+from torch import nn
 
 from dpengine.errors import UsageError
 from dpengine.parallel.devices import CPU
 from dpengine.parallel.move import cloned, detached, move
+from dpengine.parallel.team import Team
 from dpengine.training.deferred import Deferred
 from dpengine.training.quantity import Quantity, Term
+
+_Update = tuple[str, tuple[Any, ...], dict[str, Any]]
+_IS_DISTRIBUTED = "distributed_available_fn"
 
 
 class Metric(Quantity):
@@ -29,29 +37,43 @@ class Metric(Quantity):
 class Metrics:
     """The metrics of one tally. The first object reported under a name gets all of its updates."""
 
-    def __init__(self) -> None:
+    def __init__(self, team: Team) -> None:
+        self._team = team
         self._objects: dict[str, Any] = {}
-        self._waiting: list[tuple[str, Deferred]] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._objects or self._waiting)
+        self._fresh: list[_Update] = []
+        self._waiting: list[_Update] = []
+        """From other processes, for an object that no batch here has named yet."""
 
     def add(self, name: str, update: Deferred) -> None:
-        self._waiting.append((name, update))
+        if name not in self._objects:
+            self._objects[name] = update.function
+            update.function.reset()  # type: ignore[attr-defined]
+        self._fresh.append((name, update.args, update.kwargs))
 
     def update(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for name, update in waiting:
-            if name not in self._objects:
-                self._objects[name] = update.function
-                self._objects[name].reset()
-            metric = self._objects[name]
-            args, kwargs = move((update.args, update.kwargs), getattr(metric, "device", CPU))
-            metric.update(*args, **kwargs)
+        """With every process's arguments."""
+        updates = chain(self._waiting, *self._team.exchange("updating metrics", self._fresh))
+        self._fresh, self._waiting = [], []
+        for name, args, kwargs in updates:
+            if (metric := self._objects.get(name)) is None:
+                self._waiting.append((name, args, kwargs))
+            else:
+                args, kwargs = move((args, kwargs), getattr(metric, "device", CPU))
+                metric.update(*args, **kwargs)
 
     def results(self) -> dict[str, Any]:
         self.update()
-        results = {name: cloned(move(x.compute(), CPU)) for name, x in self._objects.items()}
+        results = {name: cloned(move(self._compute(x), CPU)) for name, x in self._objects.items()}
         for metric in self._objects.values():
             metric.reset()
         return results
+
+    def _compute(self, metric: Any) -> Any:
+        """torchmetrics would gather from all processes what each already has."""
+        parts = metric.modules() if self._team.size > 1 and isinstance(metric, nn.Module) else []
+        with ExitStack() as stack:
+            for part in parts:
+                if own := vars(part).get(_IS_DISTRIBUTED):
+                    stack.callback(setattr, part, _IS_DISTRIBUTED, own)
+                    setattr(part, _IS_DISTRIBUTED, lambda: False)
+            return metric.compute()

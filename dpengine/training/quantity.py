@@ -105,7 +105,7 @@ def as_quantity(value: Any) -> Quantity:
     return value if isinstance(value, Quantity) else Quantity([Term("tensor", value)])
 
 
-def require_same_terms(name: str, known: Sequence[str], terms: Sequence[Term]) -> None:
+def require_same_terms(name: str, known: Sequence[str], terms: Sequence[Any]) -> None:
     """Terms are matched by position, which is only sound if each batch has the same ones."""
     kinds = [term.kind for term in terms]
     if kinds != list(known):

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from dpengine.errors import UsageError
+from dpengine.parallel.crew import Choice
 from dpengine.parallel.scatter import Shard
 from dpengine.parallel.sync_bn import SyncedRound
+from dpengine.parallel.team import Team
 from dpengine.parallel.turns import Rerun, Turns
+from dpengine.training.console import say
 from dpengine.training.report import Report
 from dpengine.training.whole_batch import Gathering
 
@@ -24,19 +27,26 @@ class Round:
     def __init__(
         self,
         shards: Sequence[Shard],
+        team: Team,
         devices: Sequence[torch.device],
         call: Callable[[int, Shard], Any],
         autocast: Callable[[torch.device], AbstractContextManager[Any]],
         turns: Turns,
         synced: SyncedRound,
     ) -> None:
-        self.shards = shards
+        self.all_shards, self.shards, self._team = shards, team.own(shards), team
         self._devices, self._call, self._autocast = devices, call, autocast
         self._turns, self._synced = turns, synced
 
-    def run(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
-        """Run job i on replica i's thread."""
-        results = self._turns.run([partial(_on_this_thread, j) for j in jobs], self._synced.choose)
+    def run(self, jobs: Sequence[Callable[[], T]], everywhere: bool = False) -> list[T]:
+        """Run job i on replica i's thread; `everywhere` if every process makes this pass."""
+        synced = self._synced
+        choose: Choice | None = None
+        if synced:
+            choose = synced.choose_with_others if everywhere else synced.choose
+        results = self._turns.run([partial(_on_this_thread, job) for job in jobs], choose)
+        if choose and everywhere:
+            choose({})  # other processes may have layers to go
         if self._turns.raced:
             raise Rerun("the replicas began to draw from a random generator that they share")
         if self._synced.misordered:
@@ -50,11 +60,13 @@ class Round:
 
     def forward(self, digest: Callable[[Any, Shard], T]) -> list[T]:
         """On each replica's thread: move its shard, call the step, and `digest` the output."""
-        return self.run([partial(self._forward, digest, i) for i in range(len(self.shards))])
+        return self.run(
+            [partial(self._forward, digest, i) for i in range(len(self.shards))], everywhere=True
+        )
 
     def gather(self, reports: Sequence[Report]) -> Gathering:
         """Compute the reports' whole-batch terms, in place."""
-        gathering = Gathering(reports)
+        gathering = Gathering(reports, self._team)
         if (host := gathering.host) is not None:
             self.run_on(host, partial(self._resolve, gathering, self._devices[host]))
         return gathering
@@ -77,11 +89,12 @@ def _on_this_thread(job: Callable[[], T]) -> T:
         return job()
 
 
-def until_settled(attempt: Callable[[], T], announce: Callable[[str], None]) -> T:
+def until_settled(attempt: Callable[[], T], team: Team) -> T:
     for _ in range(_MOST_RERUNS):
         try:
-            return attempt()
+            with team.together():
+                return attempt()
         except Rerun as error:
             reason = str(error)
-        announce(f"Running this step again: {reason}")
+        say(f"Running this step again: {reason}")
     raise UsageError(f"In {_MOST_RERUNS} tries, {reason}. Call those layers in one order.")

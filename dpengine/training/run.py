@@ -30,6 +30,7 @@ class Run:
         seed: int,
     ) -> None:
         self.executor = executor
+        self.team = executor.team
         self.learner = executor.replicas.master
         self.training_step = training_step
         self.gradients = Gradients(executor, training_step)
@@ -37,17 +38,15 @@ class Run:
         self.loss_scale = LossScale(executor.precision)
         self.hooks = hooks
         self._batches_per_step_given = batches_per_step is not None
-        self.batches_per_step = batches_per_step or (
-            1 if executor.split else len(executor.replicas.devices)
-        )
-        self.seed = seed
+        self.batches_per_step = batches_per_step or (1 if executor.split else self.team.width)
+        self.seed, self.identity = self.team.from_main(lambda: (seed, uuid.uuid4().hex))
         self.directory: Path | None = None
-        self.identity = uuid.uuid4().hex
+        """Only in the process that writes."""
         self.step = 0
         self.epoch = 0
         self.history = History()
         self._generators = Generators(executor.replicas.devices)
-        self.feed = Feed(self._generators)
+        self.feed = Feed(self._generators, self.team)
         self._paused_generators: States | None = None
         self._drawing = False
 
@@ -67,7 +66,7 @@ class Run:
 
     def evaluate(self, loader: Iterable[Any], step: Step | None) -> dict[str, Any]:
         # How often a run is validated must not change how it trains.
-        with self._generators.borrowed():
+        with self._generators.borrowed(), self.team.together():
             self._generators.seed(self.seed)
             own_step = self.training_step if step is None else on_model(step)
             return inference.evaluate(self.executor, loader, own_step, self.seed)

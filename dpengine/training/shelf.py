@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Collection
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +116,11 @@ def read_newest(shelves: Collection[Shelf]) -> dict[str, Any] | None:
             f"Damaged: {', '.join(damaged)}. Falling back to {source}, of step {found['step']}."
         )
     return found
+
+
+def read_best(shelves: Collection[Shelf]) -> dict[str, Any] | None:
+    best = (shelf.read(BEST) for shelf in shelves if BEST in shelf.names())
+    return max(best, key=itemgetter("step"), default=None)
 
 
 def read_from(source: Any) -> dict[str, Any]:

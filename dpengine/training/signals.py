@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from dpengine.errors import Abort
+from dpengine.errors import Abort, ProcessError
+from dpengine.parallel.team import Team, Unanimous
 
 _DEFAULTS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
@@ -15,11 +16,26 @@ _DEFAULTS: dict[int, Any] = {
 }
 
 
+class CutShort(Unanimous):
+    """A signal has ended a validation, or the reading of a loader."""
+
+
+@contextmanager
+def workers_may_be_signalled(team: Team) -> Iterator[None]:
+    """Around reading a loader, which fails if the signal has reached its workers too."""
+    try:
+        yield
+    except RuntimeError as error:
+        if team.own_signal is None or isinstance(error, ProcessError):
+            raise
+        raise CutShort from None
+
+
 class Interruption:
     """Holds back the first signal, so that the run can stop between steps."""
 
-    def __init__(self) -> None:
-        self.number: int | None = None
+    def __init__(self, team: Team) -> None:
+        self._team = team
         self._pid = os.getpid()
         self._on_dead_child: Any = None
 
@@ -28,6 +44,7 @@ class Interruption:
         """On leaving, raise what the signal would have. A program's own handlers are left alone."""
         is_main = threading.current_thread() is threading.main_thread()
         taken = [n for n, usual in _DEFAULTS.items() if is_main and signal.getsignal(n) is usual]
+        self._team.forget_signal()
         try:
             for number in taken:
                 signal.signal(number, self._handle)
@@ -37,10 +54,8 @@ class Interruption:
                 signal.signal(number, _DEFAULTS[number])
             if self._on_dead_child:
                 signal.signal(signal.SIGCHLD, self._on_dead_child)
-        if self.number is not None:
-            raise (
-                KeyboardInterrupt if self.number == signal.SIGINT else SystemExit(128 + self.number)
-            )
+        if received := self._team.signal or self._team.own_signal:
+            raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
 
     def _handle(self, number: int, frame: object) -> None:
         if os.getpid() != self._pid:
@@ -48,8 +63,8 @@ class Interruption:
             if number == signal.SIGTERM:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
-        elif self.number is None:
-            self.number = number
+        elif self._team.own_signal is None:
+            self._team.receive_signal(number)
             # Schedulers signal the loader's workers too, and at their death torch would raise in
             # the middle of the step.
             if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):

@@ -15,7 +15,6 @@ from dpengine.training import checkpoint, shelf
 from dpengine.training.configuration import configuration_of
 from dpengine.training.history import History
 from dpengine.training.run import Run
-from dpengine.training.signals import Interruption
 from dpengine.training.steps import Step
 
 _NUMBERS = (float, Real)  # the first is only there to be quick
@@ -37,18 +36,18 @@ class State:
     def __init__(
         self,
         run: Run,
-        interruption: Interruption,
         val_loader: Iterable[Any] | None,
         steps_per_epoch: int | None,
         total_steps: int | None,
     ) -> None:
         self._run = run
-        self._interruption = interruption
         self.model = run.learner.model
         self.devices = run.executor.replicas.devices
         self.optimizers = run.optimization.optimizers
         self.schedulers = run.optimization.schedulers
         self.run_dir: Path | None = run.directory
+        """None on all processes but the main one, which alone writes."""
+        self.is_main = run.team.is_main
         self.val_loader = val_loader
         self.steps_per_epoch = steps_per_epoch
         self.total_steps = total_steps
@@ -56,7 +55,7 @@ class State:
         self.values: dict[str, Any] = {}
         """What the latest training step reported, merged over its batches."""
         self.batches: list[Any] = []
-        """The present step's, as the loader gave them."""
+        """The present step's, as the loader gave them to this process."""
         self.wants_outputs = False
         """Set it in `on_step_start` to get that step's `outputs`."""
         self.outputs: list[Any] = []
@@ -78,7 +77,8 @@ class State:
         """Unwound when `fit` ends, by an error too: the place to close files."""
 
         # Between the built-in hooks.
-        self.identity = run.identity
+        self.identity, self.team, self.deal = run.identity, run.team, run.executor.deal
+        self.batches_taken = 0
         self.once_started: list[Callable[[State], None]] = []
         self.while_evaluating: list[Callable[[], AbstractContextManager[Any]]] = []
         self.when_saved: list[Callable[[Saved], None]] = []
@@ -97,7 +97,7 @@ class State:
     @property
     def interrupted(self) -> bool:
         """Whether Ctrl-C or SIGTERM is ending `fit`. Hooks should then skip slow work."""
-        return self._interruption.number is not None
+        return self.team.signal is not None
 
     @property
     def history(self) -> History:
@@ -165,7 +165,8 @@ class State:
         return self._run.snapshot()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        checkpoint.write(shelf.local_path(path), self.snapshot())
+        if self.is_main:
+            checkpoint.write(shelf.local_path(path), self.snapshot())
 
     def busy_replicas(self, seconds: float) -> tuple[float | None, dict[int, str]]:
         """If a pass has lasted this long: when it began, and the stacks of those still at it."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dpengine.errors import UsageError
+from dpengine.parallel.team import Team
 from dpengine.parallel.transfer import read
 from dpengine.training.metric import Metrics
 from dpengine.training.quantity import checked_count, require_same_terms
@@ -29,12 +30,17 @@ class _Total:
             return
         if isinstance(value, Tensor):  # a long sum outgrows the precision of its parts
             value = value.double() if value.is_floating_point() else value.long()
+        self.add_weighted(value if self.kind == "Sum" else value * count, count)
+
+    def add_weighted(self, value: Any, count: float) -> None:
+        if not count:
+            return
         if self.count and np.shape(value) != np.shape(self.weighted):
             raise UsageError(
                 f"{self.name!r} has shape {tuple(np.shape(self.weighted))} for one batch and "
                 f"{tuple(np.shape(value))} for another. Give it the same shape every time."
             )
-        self.weighted = self.weighted + (value if self.kind == "Sum" else value * count)
+        self.weighted = self.weighted + value
         self.count += count
 
     def result(self) -> Any:
@@ -44,17 +50,19 @@ class _Total:
 class Tally:
     """Running totals by name. Values stay on their devices until `flush` or `results`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, team: Team) -> None:
+        self._device, self._team = device, team
         self._totals: dict[str, list[_Total]] = {}
         self._finishes: dict[str, Callable[[Any], Any] | None] = {}
         self._unread_totals: list[_Total] = []
         self._unread: list[Any] = []
-        self.metrics = Metrics()
+        self.metrics = Metrics(team)
+        self._has_metrics = False
 
     def add(self, report: Report) -> None:
         for name, quantity in report.items():
             if quantity.terms[0].kind == "Metric":
+                self._has_metrics = True
                 self.metrics.add(name, quantity.terms[0].value)
                 continue
             if name not in self._totals:
@@ -81,19 +89,43 @@ class Tally:
         """Python numbers, or CPU tensors where not scalar. What counted nothing is left out."""
         if self._unread:
             self.flush()
+        merged, finished = self._totals, set[str]()
+        if self._team.size > 1:
+            merged, finished = self._merge_processes()
         results: dict[str, Any] = {}
-        for name, totals in self._totals.items():
-            if parts := [total.result() for total in totals if total.count]:
-                finish = self._finishes[name]
+        for name, totals in merged.items():
+            finish = self._finishes.get(name)
+            parts = [total.result() for total in totals if total.count]
+            if parts and (finish or name not in finished):
                 results.update(_flatten(name, finish(sum(parts)) if finish else sum(parts)))
-        return results
+        return self._completed(results) if finished else results
 
     def scores(self) -> dict[str, Any]:
         """What the metrics make of their updates."""
-        if not self.metrics:
+        if not self._has_metrics:
             return {}
         named = self.metrics.results().items()
-        return dict(pair for name, score in named for pair in _flatten(name, score))
+        return self._completed(dict(x for name, score in named for x in _flatten(name, score)))
+
+    def _merge_processes(self) -> tuple[dict[str, list[_Total]], set[str]]:
+        """The totals of all, and the names that have a `finish`."""
+        own = (self._totals, [name for name, x in self._finishes.items() if x], self._has_metrics)
+        merged: dict[str, list[_Total]] = {}
+        finished: set[str] = set()
+        for theirs, names, has_metrics in self._team.exchange("merging values", own):
+            finished.update(names)
+            self._has_metrics |= has_metrics
+            for name, totals in theirs.items():
+                sums = merged.setdefault(name, [_Total(name, total.kind) for total in totals])
+                require_same_terms(name, [total.kind for total in sums], totals)
+                for into, total in zip(sums, totals, strict=True):
+                    into.add_weighted(total.weighted, total.count)
+        return merged, finished
+
+    def _completed(self, results: dict[str, Any]) -> dict[str, Any]:
+        """A process that had no batch lacks the functions and metrics that make scores."""
+        everyones = self._team.exchange("sharing scores", results)
+        return {name: value for theirs in reversed(everyones) for name, value in theirs.items()}
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -32,6 +32,10 @@ class Trigger:
     def elapsed(self) -> float:
         return time.monotonic() - self._since
 
+    @property
+    def is_timed(self) -> bool:
+        return self._unit in _SECONDS
+
     def start(self, elapsed: float = 0) -> None:
         """Count wall time from now, or as if some had passed."""
         self._since = time.monotonic() - elapsed

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 
+from dpengine.parallel.team import Team
 from dpengine.parallel.transfer import read
-from dpengine.training.quantity import Quantity, checked_count, require_same_terms
+from dpengine.training.quantity import Quantity, Term, checked_count, require_same_terms
 
 
 class Weighting:
@@ -18,29 +20,31 @@ class Weighting:
     is one gradient, hence one factor to shrink it by, which is exact while all counts grow alike.
     """
 
-    def __init__(self, rounds: int, device: torch.device) -> None:
+    def __init__(self, rounds: int, device: torch.device, team: Team) -> None:
         self._rounds = rounds
-        self._device = device
+        self._device, self._team = device, team
         self.kinds: list[str] = []
         self._running: list[list[float]] = []  # each term's count, after each round
 
     def add_round(self, losses: Sequence[Quantity]) -> tuple[float, list[list[float]]]:
         """The factor for the gradient so far, and a weight for each term of each loss."""
-        if not losses:
+        counts = iter(read([term.count for loss in losses for term in loss.terms], self._device))
+        everyones = own = [
+            [Term(term.kind, None, checked_count(next(counts))) for term in loss.terms]
+            for loss in losses
+        ]
+        if self._team.sums_gradients:
+            everyones = list(chain(*self._team.exchange("weighing losses", own)))
+        if not everyones:
             self._rounds -= 1
             return 1.0, []
-        self.kinds = self.kinds or [term.kind for term in losses[0].terms]
-        for loss in losses:
-            require_same_terms("loss", self.kinds, loss.terms)
-        unread = [term.count for loss in losses for term in loss.terms]
-        flat = list(map(checked_count, read(unread, self._device)))
-        width = len(self.kinds)
-        counts = [flat[start : start + width] for start in range(0, len(flat), width)]
-
-        before = self._running[-1] if self._running else [0.0] * width
-        after = [sum(column) for column in zip(before, *counts, strict=True)]
+        self.kinds = self.kinds or [term.kind for term in everyones[0]]
+        before = after = self._running[-1] if self._running else [0.0] * len(self.kinds)
+        for terms in everyones:
+            require_same_terms("loss", self.kinds, terms)
+            after = [count + term.count for count, term in zip(after, terms, strict=True)]
         self._running.append(after)
-        weights = [[self._weight(term, n) for term, n in enumerate(own)] for own in counts]
+        weights = [[self._weight(i, term.count) for i, term in enumerate(terms)] for terms in own]
         return (self._mass(before) / self._mass(after) if self._mass(before) else 1.0), weights
 
     @property

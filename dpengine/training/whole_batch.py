@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from dpengine.errors import UsageError
 from dpengine.parallel.containers import map_leaves
 from dpengine.parallel.markers import Marker
+from dpengine.parallel.team import Team
 from dpengine.training.deferred import Deferred, compute
 from dpengine.training.quantity import Quantity, Term, require_same_terms
 from dpengine.training.report import Report
@@ -41,10 +43,11 @@ class Gathering:
     """One round's whole-batch terms. The `host` is the first replica that has any.
 
     The graph is cut at their arguments, so that each replica can go on from there by itself.
+    Of several processes, each computes the function on all arguments, for its part of the count.
     """
 
-    def __init__(self, reports: Sequence[Report]) -> None:
-        self._reports = reports
+    def __init__(self, reports: Sequence[Report], team: Team) -> None:
+        self._reports, self._rank = reports, team.rank
         self._places: dict[tuple[str, int], list[int]] = defaultdict(list)
         for replica, report in enumerate(reports):
             for name, quantity in report.items():
@@ -52,7 +55,14 @@ class Gathering:
                     if term.kind == "WholeBatch":
                         self._places[name, place].append(replica)
         self.host = min((replicas[0] for replicas in self._places.values()), default=None)
-        self._cuts: list[list[tuple[Tensor, Tensor]]] = [[] for _ in reports]
+        self._cuts: list[list[tuple[Tensor, Tensor, float]]] = [[] for _ in reports]
+        self._everyones: list[dict[tuple[str, int], list[Term]]] = [{}]
+        if team.size > 1:
+            own = {
+                (name, place): [_portable(reports[i][name].terms[place]) for i in replicas]
+                for (name, place), replicas in self._places.items()
+            }
+            self._everyones = team.exchange("whole-batch losses", own)
 
     def resolve(self, device: torch.device) -> None:
         """Give each term its value in one replica's report, and a count of 0 in the others'."""
@@ -64,10 +74,19 @@ class Gathering:
                 require_same_terms(name, [t.kind for t in quantities[0].terms], quantity.terms)
             terms = [quantity.terms[place] for quantity in quantities]
             everything.append(first := terms[0].value)
+            count = sum(term.count for term in terms)
             if id(first.kwargs) not in computed:
-                parts = [replace(term.value, device=device) for term in terms]
-                computed[id(first.kwargs)] = compute(list(map(self._cut, parts, replicas)))
-            value, count = computed[id(first.kwargs)] * first.factor, sum(t.count for t in terms)
+                everyones = [theirs.get((name, place), []) for theirs in self._everyones]
+                # The term is weighted by this process's share, which its arguments' must not be.
+                scale = max(count, sum(t.count for each in everyones for t in each)) / count
+                parts = [[term.value for term in each] for each in everyones]
+                parts[self._rank] = [
+                    self._cut(term.value, replica, scale)
+                    for term, replica in zip(terms, replicas, strict=True)
+                ]
+                whole = [replace(x, function=first.function, device=device) for x in chain(*parts)]
+                computed[id(first.kwargs)] = compute(whole)
+            value = computed[id(first.kwargs)] * first.factor
             for replica, quantity in zip(replicas, quantities, strict=True):
                 own = list(quantity.terms)
                 own[place] = Term("WholeBatch", value, count)
@@ -77,16 +96,25 @@ class Gathering:
     def gradients(self, replica: int) -> list[tuple[Tensor, Tensor]]:
         """After the terms' own backward: this replica's arguments, with their gradients."""
         cuts = self._cuts[replica] if replica < len(self._cuts) else []
-        return [(argument, leaf.grad) for argument, leaf in cuts if leaf.grad is not None]
+        return [
+            (argument, leaf.grad if scale == 1 else leaf.grad * scale)
+            for argument, leaf, scale in cuts
+            if leaf.grad is not None
+        ]
 
-    def _cut(self, part: Deferred, replica: int) -> Deferred:
+    def _cut(self, part: Deferred, replica: int, scale: float) -> Deferred:
         def cut(value: Any) -> Any:
             if isinstance(value, Marker):
                 value = copy.copy(value)
                 value.value = map_leaves(cut, value.value)
             elif isinstance(value, Tensor) and value.requires_grad:
-                self._cuts[replica].append((value, value.detach().requires_grad_()))
+                self._cuts[replica].append((value, value.detach().requires_grad_(), scale))
                 return self._cuts[replica][-1][1]
             return value
 
         return replace(part, args=map_leaves(cut, part.args), kwargs=map_leaves(cut, part.kwargs))
+
+
+def _portable(term: Term) -> Term:
+    """Without the function, which may not pickle."""
+    return term._replace(value=Deferred(tuple, term.value.args, term.value.kwargs))

@@ -1,0 +1,94 @@
+"""Finding the other processes, and this one's devices."""
+
+import atexit
+import os
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import lru_cache
+
+import torch
+from torch import distributed as dist
+
+from dpengine.distributed.group import Group
+from dpengine.distributed.messages import Messenger
+from dpengine.errors import UsageError
+from dpengine.parallel.devices import Devices, resolve_devices
+from dpengine.parallel.team import Team
+from dpengine.training.console import caution
+
+TIMEOUT_SWITCH = "DPENGINE_TIMEOUT_SECONDS"
+
+
+def own_devices(devices: Devices) -> tuple[torch.device, ...]:
+    """Left to choose, the processes on one host divide its GPUs."""
+    messenger, found = _join(), resolve_devices(devices)
+    if messenger is None:
+        return found
+    hosts = messenger.exchange("finding devices", socket.gethostname())
+    host = hosts[messenger.rank]
+    place, count = hosts[: messenger.rank].count(host), hosts.count(host)
+    return found if devices is not None else share_of(found, place, count)
+
+
+def share_of(found: Sequence[torch.device], place: int, count: int) -> tuple[torch.device, ...]:
+    start = place * len(found) // count
+    return tuple(found[start : max(start + 1, (place + 1) * len(found) // count)])
+
+
+def team_for(devices: Sequence[torch.device]) -> Team:
+    if (messenger := _join()) is None:
+        return Team(len(devices))
+    own = (len(devices), _card(devices[0]))
+    widths, cards = zip(*messenger.exchange("making an Engine", own), strict=True)
+    gpus = [card for card in cards if card]
+    if len(set(gpus)) < len(gpus):
+        caution(
+            "Several processes use the same GPU, so gradients go through the host. Leave devices "
+            "out, and start at most one process for each GPU."
+        )
+    has_nccl = len(set(gpus)) == len(cards) and "nccl" in dist.get_backend_config()
+    return Group(messenger, widths, has_nccl)
+
+
+def _card(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def _join() -> Messenger | None:
+    if not dist.is_available():
+        return None
+    is_launched = "MASTER_ADDR" in os.environ and "RANK" in os.environ
+    if not dist.is_initialized() and is_launched and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        _start_group()
+    is_one_of_several = dist.is_initialized() and dist.get_world_size() > 1
+    return _messenger(dist.group.WORLD) if is_one_of_several else None
+
+
+def _start_group() -> None:
+    store, rank, size = next(dist.rendezvous("env://", timeout=_timeout()))
+    # After a restart, torchrun's store may still hold the addresses of the dead processes.
+    store = dist.PrefixStore(f"try {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    dist.init_process_group(backend, timeout=_timeout(), store=store, rank=rank, world_size=size)
+    atexit.register(_end_group, os.getpid())
+
+
+def _end_group(pid: int) -> None:
+    _messenger.cache_clear()
+    if dist.is_initialized() and pid == os.getpid():
+        dist.destroy_process_group()
+
+
+@lru_cache(maxsize=1)
+def _messenger(world: object) -> Messenger:
+    """With a group of its own, which stays clear of the program's collectives and of the GPUs."""
+    return Messenger(dist.new_group(backend="gloo", timeout=_timeout()), _timeout())
+
+
+def _timeout() -> timedelta:
+    text = os.environ.get(TIMEOUT_SWITCH, "600")
+    if not text.isdecimal() or not int(text):
+        raise UsageError(f"{TIMEOUT_SWITCH} must be a whole number above zero, not {text!r}.")
+    return timedelta(seconds=int(text))

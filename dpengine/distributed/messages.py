@@ -1,0 +1,150 @@
+"""Small values that all processes exchange in step, and news of failures and signals.
+
+Whatever a process waits for, it waits in an exchange, or straight after one. So one that fails can
+always tell the others, by sending that news in place of its next value.
+"""
+
+import io
+import pickle
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from dpengine.errors import Abort, ProcessError, UsageError
+from dpengine.parallel.team import Unanimous
+
+T = TypeVar("T")
+
+_SLOT_BYTES = 2048  # most messages fit, and so take one trip
+_FAILED = "failed"
+_KNOWN_TO_ALL = "_dpengine_known_to_all"
+
+
+class Messenger:
+    def __init__(self, group: Any, timeout: timedelta) -> None:
+        self.group, self._timeout = group, timeout
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._others = [rank for rank in range(self.size) if rank != self.rank]
+        self.own_signal: int | None = None
+        self.signal: int | None = None
+
+    def exchange(self, topic: str, value: T) -> list[T]:
+        topics, values = self._send(topic, value)
+        if failures := _failures(topics, values):
+            raise _known_to_all(failures[0])
+        if len(set(topics)) > 1:
+            places = "; ".join(f"process {rank} at {at}" for rank, at in enumerate(topics))
+            raise _known_to_all(
+                UsageError(
+                    f"The processes are out of step: {places}. Each must make the same calls of "
+                    "the Engine. If their loaders differ, pass dp.Sharded(loader)."
+                )
+            )
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            yield
+        except (Abort, GeneratorExit):
+            raise
+        except BaseException as error:
+            if _is_known_to_all(error):
+                raise
+            _known_to_all(error)
+            if isinstance(error, Unanimous):
+                raise _known_to_all(_failures(*self._send(_FAILED, error))[0]) from None
+            what = "".join(traceback.format_exception_only(error)).strip()
+            with suppress(ProcessError):
+                self._send(_FAILED, ProcessError(f"Process {self.rank} failed with {what}"))
+            raise
+
+    @contextmanager
+    def explaining_loss(self) -> Iterator[None]:
+        """Around a collective."""
+        try:
+            # torch's own threads write the results, which they can't in inference mode.
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        except RuntimeError as error:
+            raise _known_to_all(
+                ProcessError(
+                    f"Process {self.rank} has lost touch with another, which has died or been "
+                    f"silent for {self._timeout.total_seconds():g} s. See that one's output, and "
+                    "start the job again with resume=True."
+                )
+            ) from error
+
+    def _send(self, topic: str, value: Any) -> tuple[list[str], list[Any]]:
+        _Pickler(file := io.BytesIO()).dump(own := (topic, value, self.own_signal))
+        data = file.getvalue()
+        head = (len(data).to_bytes(8) + data[:_SLOT_BYTES]).ljust(8 + _SLOT_BYTES, b"\0")
+        heads = self._swap(head, dict.fromkeys(others := self._others, len(head)))
+        lengths = {rank: int.from_bytes(heads[rank][:8]) - _SLOT_BYTES for rank in others}
+        tails = self._swap(data[_SLOT_BYTES:], {rank: n for rank, n in lengths.items() if n > 0})
+        messages = [pickle.loads(heads[rank][8:] + tails.get(rank, b"")) for rank in others]
+        messages.insert(self.rank, own)
+        topics, values, signals = map(list, zip(*messages, strict=True))
+        self.signal = self.signal or next(filter(None, signals), None)
+        return topics, values
+
+    def _swap(self, data: bytes, lengths: dict[int, int]) -> dict[int, bytearray]:
+        """Send any `data` to all the others, and receive so many bytes from some of them.
+
+        gloo's `all_gather` takes several times as long.
+        """
+        rooms = {rank: bytearray(length) for rank, length in lengths.items()}
+        if rooms or data:
+            with self.explaining_loss():
+                works = [dist.irecv(_over(room), rank, self.group) for rank, room in rooms.items()]
+                if data:
+                    own = _over(bytearray(data))
+                    works += [dist.isend(own, rank, self.group) for rank in self._others]
+                for work in works:
+                    assert work is not None
+                    work.wait(self._timeout)
+        return rooms
+
+
+def _over(memory: bytearray) -> Tensor:
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _failures(topics: list[str], values: list[Any]) -> list[Exception]:
+    """Real ones first."""
+    failures = [value for topic, value in zip(topics, values, strict=True) if topic == _FAILED]
+    return sorted(failures, key=lambda error: isinstance(error, Unanimous))
+
+
+def _known_to_all(error: BaseException) -> BaseException:
+    setattr(error, _KNOWN_TO_ALL, True)
+    return error
+
+
+def _is_known_to_all(error: BaseException) -> bool:
+    earlier = error.__context__
+    is_sequel = earlier and not isinstance(earlier, Unanimous) and _is_known_to_all(earlier)
+    return hasattr(error, _KNOWN_TO_ALL) or bool(is_sequel)
+
+
+class _Pickler(pickle.Pickler):
+    """Sends just a tensor's values. torch's way names its GPU, and takes all of its storage."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return NotImplemented
+        value = value.detach().cpu()
+        if value.layout != torch.strided or not value.numel():
+            return value.clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        flat = value.flatten().clone(memory_format=torch.contiguous_format)
+        return _tensor, (flat.view(torch.uint8).numpy().tobytes(), value.dtype, tuple(value.shape))
+
+
+def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=dtype).view(shape).clone()

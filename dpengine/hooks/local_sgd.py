@@ -1,0 +1,54 @@
+"""Averaging weights now and then, in place of summing gradients at every step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from dpengine.errors import UsageError, require_positive
+from dpengine.training.state import State
+
+
+class LocalSGD:
+    """For slow links: each process trains by itself, and weights are averaged every `steps`.
+
+    This is another algorithm, and doesn't give one device's update. The first `after` steps are
+    ordinary ones. In a single process it does nothing.
+    """
+
+    def __init__(self, steps: int = 8, *, after: int = 0) -> None:
+        require_positive("steps", steps)
+        if not isinstance(after, int) or after < 0:
+            raise UsageError(f"after must be a number of steps, not {after!r}.")
+        self._steps, self._after = steps, after
+
+    def on_fit_start(self, state: State) -> None:
+        self._have_drifted = False
+        state.cleanup.callback(setattr, state.team, "sums_gradients", state.team.sums_gradients)
+        state.while_evaluating.insert(0, partial(self._averaged, state))
+
+    def on_step_start(self, state: State) -> None:
+        if state.team.size > 1 and state.step >= self._after:
+            state.team.sums_gradients, self._have_drifted = False, True
+
+    def on_step_end(self, state: State) -> None:
+        if (state.step - self._after) % self._steps == 0 or state.step == state.total_steps:
+            self._average(state)
+
+    def on_epoch_end(self, state: State) -> None:
+        self._average(state)
+
+    def on_fit_end(self, state: State) -> None:
+        self._average(state)
+
+    @contextmanager
+    def _averaged(self, state: State) -> Iterator[None]:
+        self._average(state)
+        yield
+
+    def _average(self, state: State) -> None:
+        if self._have_drifted:
+            weights = [
+                x for each in state.optimizers for g in each.param_groups for x in g["params"]
+            ]
+            state.team.average(weights)
+        self._have_drifted = False
