@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import dpengine as dp
 from dpengine import sparse
-from dpengine.sparse import convolution, route
+from dpengine.sparse import convolution, memory, route
 from tests.oracle import (
     assert_close,
     assert_same_weights,
@@ -60,6 +60,7 @@ def _every_path(request, monkeypatch):
         monkeypatch.setattr(convolution, "NARROW", 0)
     if "parts" in request.param:
         monkeypatch.setattr(route, "TILE", 24)
+        monkeypatch.setattr(memory, "_MAPPED", 1)
         monkeypatch.setattr(convolution, "CPU_BYTES", 2**18 if "narrow" in request.param else 1)
 
 

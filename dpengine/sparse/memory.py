@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_LEAST_SCRATCH = 2**25
-"""From this size on, glibc returns freed memory to the system, and leaves no hole in its heap."""
+_MAPPED = 2**25
+"""From this size on, glibc takes fresh pages for a block, which leaves no hole in its heap."""
 _MOST_SPARE = 2**24
 """Scratch that is more than this too large is given up, or it would add to a step's peak."""
 _CACHE_LINE = 64
@@ -18,9 +18,10 @@ _this_thread = threading.local()
 
 def empty(like: Tensor, *shape: int) -> Tensor:
     """As `like.new_empty`."""
-    if not like.is_cpu:
+    size = math.prod(shape) * like.itemsize
+    if not like.is_cpu or size < _MAPPED:
         return like.new_empty(shape)
-    storage = _allocate(math.prod(shape) * like.itemsize).untyped_storage()
+    storage = _allocate(size).untyped_storage()
     return like.new_empty(0).set_(storage).resize_(shape)  # a view couldn't be changed in place
 
 
@@ -30,9 +31,9 @@ def scratch(like: Tensor, count: int) -> Tensor:
         return like.new_empty(count)
     size = count * like.itemsize
     memory: Tensor | None = getattr(_this_thread, "memory", None)
-    if memory is None or not size <= len(memory) <= max(size + _MOST_SPARE, _LEAST_SCRATCH):
+    if memory is None or not size <= len(memory) <= max(size + _MOST_SPARE, _MAPPED):
         with torch.inference_mode(False):
-            memory = _this_thread.memory = _allocate(max(size + _MOST_SPARE // 4, _LEAST_SCRATCH))
+            memory = _this_thread.memory = _allocate(max(size + _MOST_SPARE // 4, _MAPPED))
     return memory[:size].view(like.dtype)
 
 
