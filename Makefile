@@ -7,6 +7,10 @@ SYNTHETIC := runs/synthetic-scans
 # make demo [DATA=DIR] [DEVICES=0,1] [STEPS=N]
 STEPS ?= 450
 
+# Two files at a time. Idle OpenMP threads would spin on the other's core.
+pytest = OMP_WAIT_POLICY=PASSIVE $(1)/python -m pytest -m "not minkowski" \
+	-n 2 --dist loadfile --no-loadscope-reorder
+
 .PHONY: demo test minkowski test-minkowski test-free-threaded lint bench bench-free-threaded gpu-check
 
 demo: $(INSTALLED)
@@ -16,7 +20,7 @@ demo: $(INSTALLED)
 	@echo "(TensorBoard is installed as $(BIN)/tensorboard)"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -m "not minkowski"
+	$(call pytest,$(BIN))
 
 minkowski: $(INSTALLED)
 	scripts/install-minkowski.sh $(BIN)/python
@@ -39,7 +43,7 @@ bench: $(INSTALLED)
 
 # Without PYTHON_GIL=0, importing Triton would turn the lock back on.
 test-free-threaded: $(FREE)/.installed
-	PYTHON_GIL=0 $(FREE)/bin/python -m pytest -m "not minkowski"
+	PYTHON_GIL=0 $(call pytest,$(FREE)/bin)
 
 bench-free-threaded: $(FREE)/.installed
 	PYTHON_GIL=0 $(FREE)/bin/python $(BENCH) --only $(or $(ONLY),launch-bound)

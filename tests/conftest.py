@@ -11,6 +11,8 @@ from dpengine import kitti
 from tests import simulator
 
 REAL_SCANS = Path(__file__).resolve().parents[2] / "shared" / "data" / "semantic-kitti"
+SLOWEST = ("test_processes", "test_simulated")
+"""They start first, so that the others can fill in around them."""
 
 
 def pytest_addoption(parser):
@@ -38,6 +40,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if {"devices", "sim"} & set(item.fixturenames)]
     else:
         items[:] = [item for item in items if "sim" not in item.fixturenames]
+        items.sort(key=lambda item: item.path.stem not in SLOWEST)
 
 
 def pytest_runtest_setup(item):
