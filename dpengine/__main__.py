@@ -1,5 +1,6 @@
 """The `dpengine` command."""
 
+import io
 import sys
 import warnings
 from argparse import ArgumentParser
@@ -11,6 +12,8 @@ from dpengine.kitti.arguments import add_commands
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a class name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = ArgumentParser("dpengine", description="Train on all of a machine's GPUs.")
     parser.add_argument("--version", action="version", version=__version__)
     topics = parser.add_subparsers(required=True, metavar="TOPIC")
