@@ -18,7 +18,7 @@ RADIUS = 30.0
 
 _PANEL, _LINE, _MARGIN = 640, 20, 8  # pixels
 _PAPER, _INK = (255, 255, 255), (0, 0, 0)
-_GROUND = (150, 154, 160)  # dark sidewalks and pale poles both show on it
+_GROUND = (104, 108, 114)  # dark sidewalks and pale poles both show on it
 _UNLABELLED, _RIGHT, _WRONG = (0, 0, 0), (255, 255, 255), (255, 0, 0)
 
 
