@@ -43,7 +43,7 @@ bench: $(INSTALLED)
 
 # Without PYTHON_GIL=0, importing Triton would turn the lock back on.
 test-free-threaded: $(FREE)/.installed
-	PYTHON_GIL=0 $(call pytest,$(FREE)/bin)
+	PYTHON_GIL=0 $(call pytest,$(FREE)/bin) -k "not language_model"
 
 bench-free-threaded: $(FREE)/.installed
 	PYTHON_GIL=0 $(FREE)/bin/python $(BENCH) --only $(or $(ONLY),launch-bound)

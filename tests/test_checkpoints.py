@@ -312,3 +312,16 @@ def test_fine_tuning_with_another_head_reports_what_did_not_fit(capsys):
     assert "of another shape: 2.weight, 2.bias" in capsys.readouterr().err
     with pytest.raises(dp.UsageError, match="None of the weights fits"):
         dp.load_weights(nn.Linear(2, 2), source.state_dict())
+
+
+def test_a_rewind_sets_the_mirrors_later_files_aside(url):
+    def hooks():
+        return Mirror(url), Checkpoint("1 step", keep_every="2 steps")
+
+    run("first", *hooks()).fit(labelled(), steps=4)
+    shelf = Mirror(url).shelf
+    later = shelf.files.cat_file(f"{shelf.path}/keep-00000004.pt")
+    run("second", *hooks()).fit(labelled(), steps=4, resume=f"{url}/checkpoints/keep-00000002.pt")
+    (aside,) = shelf.files.glob(f"{shelf.path}/superseded-at-2-*/keep-00000004.pt")
+    assert shelf.files.cat_file(aside) == later
+    assert "keep-00000004.pt" in shelf.names()

@@ -1,5 +1,6 @@
 """Copying checkpoints to other storage."""
 
+import uuid
 from functools import partial
 
 from dpengine.errors import Abort, UsageError
@@ -29,6 +30,7 @@ class Mirror:
         if not state.run_dir:
             raise UsageError("Mirror copies a run folder's checkpoints. Don't pass run_dir=False.")
         self._claim(state)
+        self._set_aside_later_files(state.step)
         self._reconcile(state, shelf.Shelf(state.run_dir))
         state.when_saved.append(self._enqueue)
         state.cleanup.push(self._finish)
@@ -50,6 +52,15 @@ class Mirror:
         else:
             files.makedirs(self.shelf.path, exist_ok=True)
             files.pipe_file(label, state.identity.encode())
+
+    def _set_aside_later_files(self, step: int) -> None:
+        """A run that was rewound would overwrite them."""
+        files, folder = self.shelf.files, self.shelf.path
+        aside = f"{folder}/superseded-at-{step}-{uuid.uuid4().hex[:8]}"
+        for name in self.shelf.names():
+            if shelf.step_of(name) > step:
+                files.makedirs(aside, exist_ok=True)
+                files.mv(f"{folder}/{name}", f"{aside}/{name}")
 
     def _reconcile(self, state: State, local: shelf.Shelf) -> None:
         """The run may come from another machine, or its last uploads may have failed."""
