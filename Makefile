@@ -11,7 +11,8 @@ STEPS ?= 450
 pytest = OMP_WAIT_POLICY=PASSIVE $(1)/python -m pytest -m "not minkowski" \
 	-n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test minkowski test-minkowski test-free-threaded lint bench bench-free-threaded gpu-check
+.PHONY: demo test minkowski test-minkowski test-free-threaded test-torch-versions test-package
+.PHONY: lint bench bench-free-threaded gpu-check
 
 demo: $(INSTALLED)
 	$(if $(DATA),,$(BIN)/dpengine kitti synthesize --out $(SYNTHETIC))
@@ -52,6 +53,21 @@ $(FREE)/.installed: setup.cfg constraints.txt
 	scripts/free-threaded-env.sh $(FREE)
 	$(FREE)/bin/python -m pip install -q -c constraints.txt -e ".[test]"
 	touch $@
+
+# The oldest torch that is supported, and the newest that is known. Each takes several GB.
+test-torch-versions: test-torch-2.11.0 test-torch-2.14.1
+
+test-torch-%: .venv-torch-%/.installed
+	$(call pytest,.venv-torch-$*/bin)
+
+.PRECIOUS: .venv-torch-%/.installed
+.venv-torch-%/.installed: setup.cfg
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q torch==$* -e ".[dev]"
+	touch $@
+
+test-package: $(INSTALLED)
+	scripts/check-package.sh $(BIN)/python
 
 # Installs nothing: it uses the machine's own Python and torch.
 gpu-check:
