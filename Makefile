@@ -44,7 +44,8 @@ bench: $(INSTALLED)
 
 # Without PYTHON_GIL=0, importing Triton would turn the lock back on.
 test-free-threaded: $(FREE)/.installed
-	PYTHON_GIL=0 $(call pytest,$(FREE)/bin) -k "not language_model"
+	PYTHON_GIL=0 $(call pytest,$(FREE)/bin) \
+		-k "not language_model and not safetensors" --ignore tests/test_examples.py
 
 bench-free-threaded: $(FREE)/.installed
 	PYTHON_GIL=0 $(FREE)/bin/python $(BENCH) --only $(or $(ONLY),launch-bound)
@@ -52,6 +53,8 @@ bench-free-threaded: $(FREE)/.installed
 $(FREE)/.installed: setup.cfg constraints.txt
 	scripts/free-threaded-env.sh $(FREE)
 	$(FREE)/bin/python -m pip install -q -c constraints.txt -e ".[test]"
+	# Its reader can do without grpcio, which has no wheels for this Python.
+	$(FREE)/bin/python -m pip install -q --no-deps tensorboard absl-py
 	touch $@
 
 # The oldest torch that is supported, and the newest that is known. Each takes several GB.

@@ -8,7 +8,18 @@ from types import SimpleNamespace
 
 import torch
 
-from benchmarks import against_ddp, gpu, loading, overhead, saving, scaling, soak, sparse, workloads
+from benchmarks import (
+    against_ddp,
+    gpu,
+    importing,
+    loading,
+    overhead,
+    saving,
+    scaling,
+    soak,
+    sparse,
+    workloads,
+)
 from benchmarks.scans import scans
 from benchmarks.timing import print_table
 from dpengine.errors import UsageError
@@ -28,6 +39,7 @@ BENCHMARKS = {
     "sparse": lambda setup: sparse.back_ends(setup.data, setup.repeats),
     "loading": lambda setup: loading.loading(setup.data, setup.repeats),
     "saving": lambda setup: saving.stall(setup.repeats),
+    "import": importing.importing,
     "gpu": gpu.gpu,
 }
 

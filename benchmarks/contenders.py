@@ -33,11 +33,20 @@ def plain(workload, device):
 
 
 def data_parallel(workload, devices):
-    model = torch.nn.DataParallel(workload.model().to(devices[0]), devices)
+    model = _InBf16(workload.model()) if workload.bf16 else workload.model()
+    model = torch.nn.DataParallel(model.to(devices[0]), devices)
     each, width = workload.batches(len(devices)), len(devices)
     steps = [each[start : start + width] for start in range(0, len(each), width)]
     joined = [[torch.cat(column) for column in zip(*step, strict=True)] for step in steps]
     return _by_hand(workload, model, joined, devices)
+
+
+class _InBf16(torch.nn.Sequential):
+    """torch's DataParallel may tell its threads only that autocast is on, which means fp16."""
+
+    def forward(self, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return super().forward(x)
 
 
 def _by_hand(workload, model, batches, devices):

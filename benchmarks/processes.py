@@ -1,8 +1,7 @@
 """Contenders in processes of their own, which idle between their turns."""
 
-import resource
-import sys
 import tempfile
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,11 +14,13 @@ from benchmarks.timing import seconds
 
 
 def ddp(workload, devices, rank):
-    """As an expert would: gradients live in the buckets, and the graph is static."""
+    """As an expert would: gradients live in the buckets, the graph is static, buffers stay put."""
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
     device = devices[rank]
     model = DistributedDataParallel(
         workload.model().to(device),
         None if device.type == "cpu" else [device],
+        broadcast_buffers=False,
         gradient_as_bucket_view=True,
         static_graph=True,
     )
@@ -42,8 +43,9 @@ class Team:
         return max(self._ask("measure"))
 
     def peak_megabytes(self):
-        """Resident on the host, added up over the processes."""
-        return sum(self._ask("memory"))
+        """Resident on the host, added up over the processes. They share their libraries."""
+        peaks, files = zip(*self._ask("memory"), strict=True)
+        return sum(peaks) - sum(files[1:])
 
     def _ask(self, request):
         for pipe in self._pipes:
@@ -96,7 +98,7 @@ def _serve(make, devices, rank, store, pipe):
 
 
 def _peak_megabytes():
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    # Linux's ru_maxrss starts at the parent's.
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    """On Linux: the most that was resident, and how much of that is libraries' files."""
+    lines = [line.split() for line in Path("/proc/self/status").read_text().splitlines()]
+    sizes = {line[0]: int(line[1]) * 1024 / 1e6 for line in lines if line[-1] == "kB"}
+    return sizes["VmHWM:"], sizes["RssFile:"]

@@ -5,6 +5,7 @@ from dpengine.engine import Engine
 from dpengine.errors import InexactWarning, ProcessError, UsageError
 from dpengine.parallel.apply import parallel_apply
 from dpengine.parallel.data_parallel import DataParallel
+from dpengine.parallel.devices import resolve_devices
 from dpengine.parallel.gather import gather
 from dpengine.parallel.markers import Clouds, Fields, Samples, Shared
 from dpengine.parallel.registry import BatchType, register_batch_type
@@ -54,6 +55,7 @@ __all__ = [
     "parallel_apply",
     "register_batch_type",
     "replicate",
+    "resolve_devices",
     "scatter",
     "sparse",
     "warmup_and_decay",

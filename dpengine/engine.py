@@ -13,6 +13,7 @@ from dpengine.distributed.joining import own_devices, team_for
 from dpengine.errors import UsageError, require_positive
 from dpengine.hooks.defaults import assemble
 from dpengine.hooks.mirror import Mirror
+from dpengine.hooks.validation import Validation
 from dpengine.parallel.data_parallel import DataParallel
 from dpengine.parallel.devices import Devices
 from dpengine.parallel.replicas import Replicas
@@ -92,6 +93,8 @@ class Engine:
             batches_per_step,
             torch.initial_seed() if seed is None else int(seed),
         )
+        validations = (hook for hook in self._run.hooks.hooks if isinstance(hook, Validation))
+        self._run.validation_step = next(validations).step
         self._use_run_dir(shelf.local_path(run_dir).absolute() if run_dir else None)
         self._wants_default_dir = run_dir is None
         self._owns_dir = False
@@ -144,7 +147,10 @@ class Engine:
         return self._run.history
 
     def evaluate(self, loader: Iterable[Any], step: Step | None = None) -> dict[str, Any]:
-        """What the step reports, merged over every batch, in eval mode and without gradients."""
+        """What the step reports, merged over every batch, in eval mode and without gradients.
+
+        The default step is the `Validation` hook's, if it has one, and otherwise training's.
+        """
         require_loader(loader, "The loader")
         with self._team.together():
             self._team.align(self._run.learner)
@@ -211,9 +217,8 @@ class Engine:
         return shelf.read_newest(self._shelves(self.run_dir)) if self.run_dir else None
 
     def _write(self, path: PathLike, contents: Callable[[], Any]) -> None:
-        """Other processes don't wait, so a script may also call this on the main one alone."""
-        if self.is_main:
-            checkpoint.write(shelf.local_path(path), contents())
+        file = shelf.local_path(path)
+        self._team.after_main(f"writing {file.name}", lambda: checkpoint.write(file, contents()))
 
     def _use_run_dir(self, path: Path | None) -> None:
         self._run_dir, self._run.directory = path, path if self.is_main else None

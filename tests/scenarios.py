@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, random_split
 
 import dpengine as dp
 from dpengine.distributed import joining
@@ -129,6 +129,36 @@ def other_buffers(devices):
     return trained(devices, model, DataLoader(Samples(), 2), batches_per_step=2)
 
 
+def written_weights(devices):
+    model = built(lambda: nn.Sequential(nn.Embedding(3, 5, max_norm=1), mlp()))
+    batches = [(y, y) for _, y in labelled((1, 1, 2, 1, 1, 2, 1, 1, 2, 1, 1, 2))]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dp.InexactWarning)
+        return trained(devices, model, batches)[0]
+
+
+class Buckets:
+    """Shuffles each bucket as it comes to it."""
+
+    def __iter__(self):
+        for start in range(0, SAMPLES - 4, 4):
+            yield from (x.tolist() for x in (start + torch.randperm(4)[:3]).chunk(2))
+
+
+def sampler_that_draws_as_it_goes(devices):
+    return trained(devices, built(), DataLoader(Samples(), batch_sampler=Buckets(), num_workers=1))
+
+
+def exported(devices):
+    engine, fresh = engine_for(built(), devices, loss=F.cross_entropy), built()
+    engine.fit(labelled())
+    engine.export(path := f"weights-{os.environ.get('LAYOUT')}.pt")
+    dp.load_weights(fresh, path)
+    if engine.is_main:
+        engine.save("alone.pt")
+    return fresh.state_dict()
+
+
 def sparse_gradients(devices):
     model = built(lambda: nn.Sequential(nn.Embedding(3, 5, sparse=True), mlp()))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -208,6 +238,7 @@ ALIKE = [
     *(listed, shuffled_with_dropout, accumulated, split, streamed, means_sums_and_skips),
     *(synced_branches, unsynced_statistics, other_buffers, sparse_gradients, whole_batch),
     *(not_finite, late_first_draw, evaluated, predicted, stopped_by_one),
+    *(sampler_that_draws_as_it_goes, exported),
 ]
 
 
@@ -247,6 +278,12 @@ def sharded_by_sampler(devices):
     return data.loaded, sampler.epoch
 
 
+def sharded_with_generators(devices):
+    data, own = Samples(), torch.Generator().manual_seed(rank())
+    trained(devices, built(), dp.Sharded(DataLoader(data, 4, True, generator=own)), epochs=1)
+    return data.loaded
+
+
 def uneven_ends(devices):
     own = [labelled()[:1], labelled()[1:], []][rank()]
     return trained(devices, built(), dp.Sharded(iter(own)), epochs=1, batches_per_step=7)
@@ -268,12 +305,20 @@ def mistakes(devices):
     def other_model():
         return built(lambda: nn.Linear(5, 3 + rank()))
 
+    def evaluate(loader):
+        engine_for(built(), devices, loss=F.cross_entropy).evaluate(loader)
+
     scripts = {
         "step": lambda: trained(devices, built(normed), labelled(), step=step, sync_bn=True),
         "model": lambda: trained(devices, other_model(), labelled()),
         "length": lambda: trained(devices, built(), labelled()[: 3 + rank()], batches_per_step=1),
         "order": lambda: trained(devices, built(), DataLoader(Samples(), 2 + rank())),
         "data": lambda: trained(devices, built(), labelled()[rank() :][:3]),
+        "subset": lambda: trained(
+            devices, built(), DataLoader(random_split(Samples(), [9, 14])[0])
+        ),
+        "own sampler": lambda: evaluate(DataLoader(Samples(), sampler=range(rank(), 20, 4))),
+        "own stream": lambda: evaluate(iter(labelled()[rank() :][:3])),
         "checkpoint": lambda: engine_for(built(), devices).load("missing.pt"),
     }
     return {name: failure_of(script) for name, script in scripts.items()}
@@ -335,7 +380,7 @@ def deserted(devices):
 
 
 OTHERS = [loading, augmenting, sharded_by_sampler, uneven_ends, mistakes, local_sgd]
-OTHERS += [signalled, resumed, deserted]
+OTHERS += [written_weights, sharded_with_generators, signalled, resumed, deserted]
 
 
 def free_port():

@@ -325,3 +325,15 @@ def test_a_rewind_sets_the_mirrors_later_files_aside(url):
     (aside,) = shelf.files.glob(f"{shelf.path}/superseded-at-2-*/keep-00000004.pt")
     assert shelf.files.cat_file(aside) == later
     assert "keep-00000004.pt" in shelf.names()
+
+
+def test_weights_load_from_safetensors():
+    from safetensors.torch import save_file
+
+    model, saved = mlp(), mlp().state_dict()
+    save_file(saved, "model.safetensors")
+    dp.load_weights(model, "model.safetensors")
+    torch.testing.assert_close(model.state_dict(), saved, rtol=0, atol=0)
+    Path("model.safetensors").write_bytes(b"half a file")
+    with pytest.raises(dp.UsageError, match="is damaged"):
+        dp.load_weights(model, "model.safetensors")

@@ -4,6 +4,8 @@ import re
 import sys
 import threading
 from collections import Counter
+from functools import partial, wraps
+from types import MethodType
 
 import pytest
 import torch
@@ -141,6 +143,24 @@ def test_gradients_that_are_summed_during_backward(monkeypatch, count, per_step)
     assert all(torch.equal(grad, copy) for grad, copy in kept)
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_large_gradients_that_share_storage_on_only_some_replicas(monkeypatch, count):
+    monkeypatch.setattr(early_sum, "LEAST_BYTES", 1)
+
+    def step(model, batch):
+        loss = cross_entropy(model[1], [batch])
+        both = model[0][0].weight.view(-1) + model[0][1].weight.view(-1)
+        return loss + both.square().sum() if len(batch[0]) > 1 else loss
+
+    model, reference = twins(lambda: nn.Sequential(deep(2)[:2], mlp()))
+    batches = labelled((1, 3, 4))[:count]
+    engine_for(model, ["cpu"] * count, step=step, precision=dp.Precision(loss_scale=128)).fit(
+        batches
+    )
+    plain_loop(reference, [batches], lambda m, own: sum(step(m, x) for x in own) / count)
+    assert_same_weights(model, reference)
+
+
 def test_a_large_gradient_keeps_its_memory_from_step_to_step(monkeypatch):
     monkeypatch.setattr(early_sum, "LEAST_BYTES", 100)
     engine, batches = warmed_up(mlp(), 2)
@@ -170,6 +190,20 @@ def test_an_update_that_threads_share_behaves_as_ever(monkeypatch, kind):
     assert calls == [threading.current_thread()] * 3
     assert list(ours.state_dict()["state"]) == list(theirs.state_dict()["state"])
     assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
+
+
+@pytest.mark.parametrize("scheduler_first", [False, True])
+def test_a_wrapped_optimizer_step_is_not_bypassed(monkeypatch, scheduler_first):
+    monkeypatch.setattr(interpreter, "is_locked", lambda: False)
+    monkeypatch.setattr(replicas, "_WORTH_A_THREAD", 1)
+    optimizer, calls = torch.optim.AdamW((model := mlp().double()).parameters()), []
+    schedule = partial(torch.optim.lr_scheduler.ExponentialLR, optimizer, 0.5)
+    scheduler, inner = schedule() if scheduler_first else None, optimizer.step
+    wrapper = wraps(inner)(lambda *_: (calls.append(None), inner()))
+    optimizer.step = wrapper if scheduler_first else MethodType(wrapper, optimizer)
+    options = {"optimizer": optimizer, "scheduler": scheduler or schedule()}
+    engine_for(model, loss=F.cross_entropy, **options).fit(labelled())
+    assert len(calls) == 4
 
 
 def test_the_callers_thread_count_is_back_after_an_error():

@@ -80,3 +80,9 @@ def test_training_works_after_an_evaluation_in_inference_mode():
     with torch.inference_mode():
         engine.evaluate(labelled())
     assert len(engine.fit(labelled([4] * 4))["train/loss"]) == 2
+
+
+def test_evaluate_defaults_to_the_validation_hooks_step():
+    hook = dp.hooks.Validation(step=lambda model, batch: {"seen": dp.Sum(len(batch[0]))})
+    engine = engine_for(mlp().double(), loss=F.cross_entropy, hooks=[hook])
+    assert engine.evaluate(labelled((3, 4))) == {"seen": 7}

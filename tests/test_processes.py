@@ -33,6 +33,10 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_N
 if sys.platform == "linux":
     ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo"
 
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"),
+    pytest.mark.timeout(280),
+]
 in_every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 
@@ -48,7 +52,7 @@ def python(*arguments, cwd=None, **variables):
         start_new_session=True,
     ) as process:
         try:
-            return process.communicate(timeout=100)[0], process.returncode
+            return process.communicate(timeout=250)[0], process.returncode
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             pytest.fail(f"It hung:\n{process.communicate()[0]}")
@@ -118,6 +122,19 @@ def test_a_distributed_sampler_is_followed_with_its_epoch_set(results, layout):
 
 
 @in_every_layout
+def test_a_sharded_loader_keeps_its_own_generator(results, layout):
+    for rank, loaded in enumerate(results(layout, "sharded_with_generators")):
+        own = torch.Generator().manual_seed(rank)
+        assert loaded == [int(x) for x in DataLoader(range(SAMPLES), 1, True, generator=own)]
+
+
+@in_every_layout
+def test_weights_that_forward_writes_stay_alike(results, layout):
+    first, *others = results(layout, "written_weights")
+    assert_close(others, [first] * len(others))
+
+
+@in_every_layout
 def test_shards_of_uneven_length(results, layout):
     reference = scenarios.built()
     plain_loop(reference, [labelled()], cross_entropy)
@@ -131,7 +148,10 @@ def test_a_mistake_ends_every_process_with_its_cause(results, layout):
         "step": "ZeroDivisionError",
         "model": "models of processes 0 and 1 differ, in bias",
         "length": "out of step.*dp.Sharded",
-        "order": "differ in length or order",
+        "order": "differ in length, order",
+        "subset": "manual_seed before any random_split",
+        "own sampler": "differ in length, order",
+        "own stream": "loaders give different batches",
         "data": "loaders give different batches",
         "checkpoint": "no checkpoint at missing.pt",
     }

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import dpengine as dp
+from dpengine.parallel.generators import Generators
 from tests.oracle import (
     assert_close,
     assert_same_weights,
@@ -209,3 +210,27 @@ def test_a_hand_written_loop_that_begins_to_draw_is_warned_once():
     with pytest.warns(dp.InexactWarning, match="take turns from now on"):
         model(torch.ones(4))
     model(torch.ones(4))
+
+
+def test_a_step_that_is_run_again_leaves_the_order_of_hooks():
+    def step(model, batch):
+        inputs = F.dropout(batch[0]) if len(batch[0]) == 5 else batch[0]
+        return F.cross_entropy(model(inputs), batch[1])
+
+    model = mlp().double()
+    model.register_forward_hook(lambda module, args, output: output + 1)
+    model.register_forward_hook(lambda module, args, output: output * 2, prepend=True)
+    hooks = list(model._forward_hooks.items())
+    engine_for(model, step=step).fit(labelled())
+    assert list(model._forward_hooks.items()) == hooks
+
+
+def test_numpys_spare_normal_number_is_captured_after_a_restore():
+    generators = Generators([])
+    np.random.seed(0)
+    np.random.randn()
+    with_spare, expected = generators.capture(), np.random.randn()
+    generators.capture()
+    generators.restore(with_spare)
+    generators.restore(generators.capture())
+    assert np.random.randn() == expected

@@ -1,5 +1,6 @@
 """Fetching the next step's batches while the devices work on this one."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -68,6 +69,29 @@ def test_a_checkpoint_with_batches_in_hand_resumes_exactly(sim, event):
     engine = engine_for(resumed, [0, 1], loss=F.cross_entropy)
     engine.fit(Watched(noise=1), epochs=2, resume="saved.pt")
     assert_same_weights(resumed, unbroken)
+
+
+class Jitter:
+    """Draws from numpy's generator, or from torch's as the loader does."""
+
+    def __init__(self, draw):
+        self.draw = draw
+
+    def on_step_end(self, state):
+        state.model[0].bias.data += float(self.draw())
+        if state.step == 2:
+            state.save("saved.pt")
+
+
+def test_a_hooks_draws_survive_a_resume_or_get_a_warning(sim):
+    unbroken, resumed = twins(mlp)
+    for model, resume in [(unbroken, False), (resumed, "saved.pt")]:
+        engine = engine_for(model, [0, 1], loss=F.cross_entropy, hooks=[Jitter(np.random.rand)])
+        engine.fit(Watched(noise=1), epochs=2, resume=resume)
+    assert_same_weights(resumed, unbroken)
+    hooks = [Jitter(lambda: torch.rand(()))]
+    with pytest.warns(RuntimeWarning, match="a resumed run will differ"):
+        engine_for(unbroken, [0, 1], loss=F.cross_entropy, hooks=hooks).fit(Watched(noise=1))
 
 
 def test_a_loaders_error_waits_for_the_step_that_needs_the_batch(sim):

@@ -13,6 +13,7 @@ from torch.distributed.algorithms.model_averaging.utils import average_parameter
 
 from dpengine.distributed.messages import Messenger
 from dpengine.errors import UsageError
+from dpengine.parallel.thread_state import current_device
 
 BUCKET_BYTES = 8 * 2**20
 _IN_FLIGHT = 4  # buckets; each is a copy
@@ -54,7 +55,8 @@ class Collectives:
     def average(self, tensors: Sequence[Tensor]) -> None:
         def by_torch(flat: Tensor, group: Any) -> None:
             alias: Any = flat.detach()  # it is given new storage
-            average_parameters(iter([alias]), group)
+            with current_device(tensors[0].device):  # it waits for that one
+                average_parameters(iter([alias]), group)
             flat.copy_(alias)
 
         self._messenger.exchange("averaging weights", None)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, cycle, islice, tee
 from typing import Any
+from zlib import crc32
 
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, get_worker_info
 from tqdm import tqdm
 
 from dpengine.errors import UsageError
@@ -17,6 +18,8 @@ from dpengine.parallel.generators import Generators, derive_seed
 from dpengine.parallel.team import Owned, Team
 from dpengine.training import loaders
 from dpengine.training.loaders import Capped, Sharded, Wrapper
+
+_CHUNK = 1024  # batches
 
 
 def dealt(
@@ -45,8 +48,16 @@ def dealt(
                 "processes. Leave it out: the Engine deals the batches."
             )
         return _Interleaved(loader if training else _without_padding(loader), team, owners)
-    is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    return _Dealt(loader, team, owners, training) if is_indexed and not split else loader
+    return _Dealt(loader, team, owners, training) if _is_indexed(loader) and not split else loader
+
+
+def _is_indexed(loader: Any) -> bool:
+    """A subclass that has begun to iterate by itself would take no notice of other indices."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    return not any(
+        isinstance(x, Iterator) for name, x in vars(loader).items() if name != "_iterator"
+    )
 
 
 class _Dealt(Wrapper):
@@ -54,26 +65,23 @@ class _Dealt(Wrapper):
 
     def __init__(self, loader: Any, team: Team, owners: Sequence[int], training: bool) -> None:
         self._team, self._owners, self._training = team, owners, training
-        self._length = loaders.length_of(loader)
         self.loader, self._indices = _with_other_indices(loader)
+        self._dataset = loader.dataset
         start = partial(_start_worker, team.rank, loader.worker_init_fn)
         vars(self.loader).update(worker_init_fn=start, in_order=True)
 
     def __len__(self) -> int:
-        if self._length is None:
-            raise TypeError("The loader's sampler has no length.")
-        return self._length
+        return len(self._indices.original)
 
     def __iter__(self) -> Iterator[Owned]:
-        rank, sampler, host = self._team.rank, self._indices.original, Generators([])
-        # Training gives all processes the same random state to shuffle with.
-        order = _lazily(sampler) if self._training else self._team.from_main(lambda: list(sampler))
+        rank, host = self._team.rank, Generators([])
+        order = _undisturbed(self._indices.original) if self._training else self._listed()
         everyones, ahead = tee(zip(cycle(self._owners), order))
         self._indices.chosen = (indices for owner, indices in ahead if owner == rank)
         batches: Any = iter(self.loader)
         for number, (owner, indices) in enumerate(everyones):
             if not number:
-                self._require_same(repr(indices))
+                self._require_same(indices if self._training else order)
             batch = None
             if owner == rank:
                 with host.borrowed():  # or every process would augment its samples alike
@@ -82,16 +90,27 @@ class _Dealt(Wrapper):
             yield Owned(owner, batch)
         next(batches, None)  # ends its workers
 
-    def _require_same(self, first: str) -> None:
-        if len(set(self._team.exchange("starting a pass", (first, self._length)))) > 1:
+    def _listed(self) -> list[Any]:
+        """Only training gives all processes the same random state to shuffle with."""
+        host, seed = Generators([]), loaders.shared_seed(self._team)
+        with host.borrowed():
+            host.seed(seed)
+            return list(self._indices.original)
+
+    def _require_same(self, indices: Any) -> None:
+        traits = (indices, loaders.length_of(self), list(_subsets(self._dataset)))
+        if len(set(self._team.exchange("starting a pass", crc32(repr(traits).encode())))) > 1:
             raise UsageError(
-                "The processes' loaders differ in length or order. If each has its own data, pass "
-                "dp.Sharded(loader). Otherwise build them alike."
+                "The processes' loaders differ in length, order or samples. If each has its own "
+                "data, pass dp.Sharded(loader). Otherwise build them alike: call "
+                "torch.manual_seed before any random_split."
             )
 
 
 class _Interleaved(Wrapper):
     """Each process's own loader, a round's batches at a time. They may end at different times."""
+
+    is_own = True
 
     def __init__(self, loader: Iterable[Any], team: Team, owners: Sequence[int]) -> None:
         self.loader, self._team, self._replicas = loader, team, owners.count(team.rank)
@@ -104,7 +123,7 @@ class _Interleaved(Wrapper):
 
     def __iter__(self) -> Iterator[Owned]:
         rank, host = self._team.rank, Generators([])
-        seed = derive_seed([loaders.random_seed(), rank])
+        seed = derive_seed([loaders.shared_seed(self._team), rank])
         with host.borrowed():  # a stream for each process, or all would augment alike
             host.seed(seed)
             batches, own_stream = iter(self.loader), host.capture()
@@ -164,9 +183,26 @@ def _without_padding(loader: Any) -> Iterable[Any]:
     return twin  # type: ignore[no-any-return]
 
 
-def _lazily(sampler: Iterable[Any]) -> Iterator[Any]:
-    """So that it draws after the loader has, as it would in one process."""
-    return chain.from_iterable([sampler])
+def _undisturbed(sampler: Iterable[Any]) -> Iterator[Any]:
+    """It begins with the draws that one process would make, and goes on from those alone.
+
+    Processes ask for the later ones at different moments, amid other draws.
+    """
+    host, indices = Generators([]), iter(sampler)
+    chunk, stream = list(islice(indices, _CHUNK)), host.capture()
+    while chunk:
+        yield from chunk
+        with host.borrowed():
+            host.restore(stream)
+            chunk, stream = list(islice(indices, _CHUNK)), host.capture()
+
+
+def _subsets(dataset: Any) -> Iterator[list[int]]:
+    if isinstance(dataset, Subset):
+        yield list(map(int, dataset.indices))
+        yield from _subsets(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        yield from chain.from_iterable(map(_subsets, dataset.datasets))
 
 
 def _start_worker(rank: int, own_start: Callable[[int], None] | None, worker: int) -> None:

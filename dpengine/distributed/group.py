@@ -59,6 +59,9 @@ class Group(Team):
         value: T = box[0]
         return value
 
+    def after_main(self, name: str, action: Callable[[], object]) -> None:
+        self._messenger.after_main(name, action)
+
     def align(self, model: nn.Module) -> None:
         if has_lazy_layers(model):
             raise UsageError(

@@ -10,7 +10,6 @@ from functools import lru_cache
 import torch
 from torch import distributed as dist
 
-from dpengine.distributed.group import Group
 from dpengine.distributed.messages import Messenger
 from dpengine.errors import UsageError
 from dpengine.parallel.devices import Devices, resolve_devices
@@ -25,7 +24,9 @@ def own_devices(devices: Devices) -> tuple[torch.device, ...]:
     messenger, found = _join(), resolve_devices(devices)
     if messenger is None:
         return found
-    hosts = messenger.exchange("finding devices", socket.gethostname())
+    # A scheduler may already have given each process GPUs of its own.
+    seen = [] if devices is not None else list(map(_card, found))
+    hosts = messenger.exchange("finding devices", (socket.gethostname(), seen))
     host = hosts[messenger.rank]
     place, count = hosts[: messenger.rank].count(host), hosts.count(host)
     return found if devices is not None else share_of(found, place, count)
@@ -39,6 +40,8 @@ def share_of(found: Sequence[torch.device], place: int, count: int) -> tuple[tor
 def team_for(devices: Sequence[torch.device]) -> Team:
     if (messenger := _join()) is None:
         return Team(len(devices))
+    from dpengine.distributed.group import Group  # not every torch is built with what it imports
+
     own = (len(devices), _card(devices[0]))
     widths, cards = zip(*messenger.exchange("making an Engine", own), strict=True)
     gpus = [card for card in cards if card]

@@ -7,7 +7,8 @@ always tell the others, by sending that news in place of its next value.
 import io
 import pickle
 import traceback
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -31,6 +32,7 @@ class Messenger:
         self.group, self._timeout = group, timeout
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._others = [rank for rank in range(self.size) if rank != self.rank]
+        self._actions: Counter[str] = Counter()
         self.own_signal: int | None = None
         self.signal: int | None = None
 
@@ -47,6 +49,23 @@ class Messenger:
                 )
             )
         return values
+
+    def after_main(self, name: str, action: Callable[[], object]) -> None:
+        """The main process acts, and any other that comes waits until it has."""
+        self._actions[name] += 1
+        store, key = dist.distributed_c10d._get_default_store(), f"{name} {self._actions[name]}"
+        if self.rank:
+            with self.explaining_loss():
+                store.wait([key], self._timeout)
+            if failure := store.get(key).decode():
+                raise ProcessError(f"Process 0 failed with {failure}")
+            return
+        try:
+            action()
+        except Exception as error:
+            store.set(key, repr(error))
+            raise
+        store.set(key, "")
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -75,9 +94,10 @@ class Messenger:
         except RuntimeError as error:
             raise _known_to_all(
                 ProcessError(
-                    f"Process {self.rank} has lost touch with another, which has died or been "
+                    f"Process {self.rank} has lost touch with another, which has ended or been "
                     f"silent for {self._timeout.total_seconds():g} s. See that one's output, and "
-                    "start the job again with resume=True."
+                    "start the job again with resume=True. Every process must make the same calls "
+                    "of fit, evaluate, predict and load."
                 )
             ) from error
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 from dpengine.parallel import interpreter
 from dpengine.training.console import caution, say
-from dpengine.training.state import State
+from dpengine.training.state import State, backstage
 from dpengine.training.trigger import Trigger
 
 _WARM_UP_STEPS = 5
@@ -58,8 +58,8 @@ class Bottlenecks:
 
 def _totals(state: State) -> "Counter[str]":
     """In microseconds, apart from the counts of thread switches."""
-    seconds = {**state.seconds, "stalled": state.stalled_seconds}
-    seconds["all"] = sum(state.seconds.values()) - seconds.get("hooks", 0)
+    seconds = {**backstage(state).seconds, "stalled": backstage(state).stalled_seconds}
+    seconds["all"] = sum(backstage(state).seconds.values()) - seconds.get("hooks", 0)
     totals = Counter({name: round(1e6 * value) for name, value in seconds.items()})
     if sys.platform != "win32":
         import resource

@@ -11,8 +11,9 @@ from dpengine.errors import Abort, UsageError, require_positive
 from dpengine.hooks.background import Background
 from dpengine.hooks.score import Best, score_of
 from dpengine.training import checkpoint, shelf
+from dpengine.training.backstage import Saved
 from dpengine.training.console import caution, say
-from dpengine.training.state import Saved, State
+from dpengine.training.state import State, backstage
 from dpengine.training.trigger import Trigger
 
 
@@ -55,7 +56,7 @@ class Checkpoint:
             self._best.value = _score_in(folder / shelf.BEST, self._best.name)
             self._is_saved = (folder / shelf.numbered("step", state.step)).exists()
         self._best_on_disk = self._best.value
-        state.once_started.append(self.on_step_start)
+        backstage(state).once_started.append(self.on_step_start)
         state.cleanup.push(self._finish)
 
     def on_evaluation(self, state: State) -> None:
@@ -83,7 +84,7 @@ class Checkpoint:
 
     def on_fit_end(self, state: State) -> None:
         self._writer.wait()
-        self._report_failures()
+        self._report_failures()  # a save that failed is made again
         self._save_if(state, not self._is_saved)
         self._writer.wait()
         if self._writer.errors:  # there is no later try
@@ -109,9 +110,8 @@ class Checkpoint:
         self._since_keeper = self._keep_every.elapsed if self._keep_every else 0
         if state.run_dir:
             saved = Saved(state.run_dir / shelf.FOLDER, state.step, copies, self._keep)
-            self._writer.submit(
-                partial(self._write, state, saved, state.snapshot(), self._best.value)
-            )
+            contents = backstage(state).run.snapshot()
+            self._writer.submit(partial(self._write, state, saved, contents, self._best.value))
 
     def _write(self, state: State, saved: Saved, contents: Any, best: float | None) -> None:
         folder, self._lost = saved.folder, list(saved.copies)
@@ -127,7 +127,7 @@ class Checkpoint:
             checkpoint.duplicate(path, folder / shelf.LAST, link=True)
             for name in shelf.expired([x.name for x in folder.iterdir()], saved.step, saved.keep):
                 (folder / name).unlink()
-        for listener in state.when_saved:
+        for listener in backstage(state).when_saved:
             listener(saved)
 
     def _report_failures(self) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from dpengine.errors import UsageError, require_positive
 from dpengine.training.console import caution
-from dpengine.training.state import State
+from dpengine.training.state import State, backstage
 from dpengine.training.trigger import seconds_in
 
 _MOST_SAVED = 5
@@ -77,7 +77,7 @@ class Faults:
     def _watch(self, state: State, ended: threading.Event) -> None:
         reported: object = None
         while not ended.wait(self._stuck_after / 4):
-            since, stacks = state.busy_replicas(self._stuck_after)
+            since, stacks = backstage(state).busy_replicas(self._stuck_after)
             if stacks and since != reported:
                 reported = since
                 for index, stack in stacks.items():
@@ -88,7 +88,7 @@ class Faults:
 
 
 def _described(replica: int, state: State) -> str:
-    here = dict(enumerate(state.devices, state.team.first_replica))
+    here = dict(enumerate(state.devices, backstage(state).team.first_replica))
     return f"replica {replica} " + (
         f"on {here[replica]}" if replica in here else "of another process"
     )

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from dpengine.errors import UsageError, require_positive
-from dpengine.training.state import State
+from dpengine.training.console import caution
+from dpengine.training.state import State, backstage
 
 
 class LocalSGD:
@@ -19,18 +20,25 @@ class LocalSGD:
         require_positive("steps", steps)
         if not isinstance(after, int) or after < 0:
             raise UsageError(f"after must be a number of steps, not {after!r}.")
-        self._steps, self._after = steps, after
+        self._steps, self._after, self._last_step = steps, after, 0
 
     def on_fit_start(self, state: State) -> None:
         self._have_drifted = False
-        state.cleanup.callback(setattr, state.team, "sums_gradients", state.team.sums_gradients)
-        state.while_evaluating.insert(0, partial(self._averaged, state))
+        self._team = team = backstage(state).team
+        if team.size > 1 and state.step > max(self._after, self._last_step):
+            caution(
+                "With LocalSGD the run does not continue exactly as it would have: all processes "
+                "start from the main one's weights and optimizer state."
+            )
+        state.cleanup.callback(setattr, team, "sums_gradients", team.sums_gradients)
+        backstage(state).while_evaluating.insert(0, partial(self._averaged, state))
 
     def on_step_start(self, state: State) -> None:
-        if state.team.size > 1 and state.step >= self._after:
-            state.team.sums_gradients, self._have_drifted = False, True
+        if self._team.size > 1 and state.step >= self._after:
+            self._team.sums_gradients, self._have_drifted = False, True
 
     def on_step_end(self, state: State) -> None:
+        self._last_step = state.step
         if (state.step - self._after) % self._steps == 0 or state.step == state.total_steps:
             self._average(state)
 
@@ -50,5 +58,5 @@ class LocalSGD:
             weights = [
                 x for each in state.optimizers for g in each.param_groups for x in g["params"]
             ]
-            state.team.average(weights)
+            self._team.average(weights)
         self._have_drifted = False

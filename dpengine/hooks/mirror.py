@@ -6,8 +6,9 @@ from functools import partial
 from dpengine.errors import Abort, UsageError
 from dpengine.hooks.background import Background
 from dpengine.training import checkpoint, shelf
+from dpengine.training.backstage import Saved
 from dpengine.training.console import caution
-from dpengine.training.state import Saved, State
+from dpengine.training.state import State, backstage
 
 
 class Mirror:
@@ -32,7 +33,7 @@ class Mirror:
         self._claim(state)
         self._set_aside_later_files(state.step)
         self._reconcile(state, shelf.Shelf(state.run_dir))
-        state.when_saved.append(self._enqueue)
+        backstage(state).when_saved.append(self._enqueue)
         state.cleanup.push(self._finish)
 
     def on_step_end(self, state: State) -> None:
@@ -42,16 +43,16 @@ class Mirror:
 
     def _claim(self, state: State) -> None:
         files, label = self.shelf.files, f"{self.shelf.path}/run-identity.txt"
+        identity = backstage(state).run.identity.encode()
         if self.shelf.names():
-            is_ours = files.exists(label) and files.cat_file(label) == state.identity.encode()
-            if not is_ours:
+            if not files.exists(label) or files.cat_file(label) != identity:
                 raise UsageError(
                     f"{self.shelf} already holds another run. Choose another URL, or continue that "
                     "one with fit(..., resume=True) and an empty run folder."
                 )
         else:
             files.makedirs(self.shelf.path, exist_ok=True)
-            files.pipe_file(label, state.identity.encode())
+            files.pipe_file(label, identity)
 
     def _set_aside_later_files(self, step: int) -> None:
         """A run that was rewound would overwrite them."""

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from dpengine.training.loaders import own_generators_kept
 from dpengine.training.signals import CutShort, workers_may_be_signalled
-from dpengine.training.state import State
+from dpengine.training.state import State, backstage
 from dpengine.training.steps import Step
 from dpengine.training.trigger import Trigger
 
@@ -19,7 +19,7 @@ class Validation:
     """
 
     def __init__(self, every: str = "1 epoch", step: Step | None = None) -> None:
-        self._trigger, self._step = Trigger(every), step
+        self._trigger, self.step = Trigger(every), step
         self._is_owed = False
         self._last_step: int | None = None
 
@@ -28,11 +28,13 @@ class Validation:
         if state.step == 0:  # the hook may have served another run
             self._is_owed, self._last_step = False, None
         if self._is_owed:
-            state.once_started.append(self._validate)
+            backstage(state).once_started.append(self._validate)
 
     def on_step_end(self, state: State) -> None:
         is_due = self._trigger.after_step(state.step)
-        if state.team.any("timing validation", is_due) if self._trigger.is_timed else is_due:
+        if self._trigger.is_timed:  # by each process's own clock
+            is_due = backstage(state).team.any("timing validation", is_due)
+        if is_due:
             self._validate(state)
 
     def on_epoch_end(self, state: State) -> None:
@@ -52,12 +54,12 @@ class Validation:
     def _validate(self, state: State) -> None:
         if state.val_loader is None or self._last_step == state.step:
             return
-        loader = state.deal(state.val_loader)
+        loader = backstage(state).run.executor.deal(state.val_loader)
         # disable=None: only on a terminal
         bar = tqdm(loader, "validating", leave=False, delay=1, disable=not state.is_main or None)
         with bar, own_generators_kept(state.val_loader):  # the training loader may share one
             try:
-                state.evaluate(_until_interrupted(bar, state), self._step)
+                state.evaluate(_until_interrupted(bar, state), self.step)
                 self._is_owed, self._last_step = False, state.step
             except CutShort:
                 self._is_owed = not state.ending
@@ -65,7 +67,7 @@ class Validation:
 
 
 def _until_interrupted(batches: Iterable[Any], state: State) -> Iterator[Any]:
-    with workers_may_be_signalled(state.team):
+    with workers_may_be_signalled(backstage(state).team):
         for batch in () if state.interrupted else batches:
             if state.interrupted:
                 break

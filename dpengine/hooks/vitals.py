@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import torch
 
-from dpengine.training.state import State
+from dpengine.training.state import State, backstage
 
 
 class Vitals:
@@ -26,7 +26,7 @@ class Vitals:
 
     def count_step(self) -> None:
         self._steps += 1
-        self._batches += self._state.batches_taken
+        self._batches += backstage(self._state).batches_taken
 
     def read(self) -> dict[str, float]:
         readings = dict(self._readings()) if self._steps else {}
@@ -37,11 +37,11 @@ class Vitals:
         state, seconds = self._state, self.age
         yield "vitals/steps_per_s", self._steps / seconds
         yield "vitals/batches_per_s", self._batches / seconds
-        for activity, total in state.seconds.items():
+        for activity, total in backstage(state).seconds.items():
             spent = total - self._seconds.get(activity, 0)
             yield f"wall_ms/{activity}", 1000 * spent / self._steps
         for index, device in enumerate(state.devices):
-            busy = state.replica_seconds[index] - self._replica_seconds[index]
+            busy = backstage(state).replica_seconds[index] - self._replica_seconds[index]
             yield f"workload/busy_{index}", _load(device, 100 * busy / seconds)
         for device in dict.fromkeys(state.devices):
             if (used := _peak_memory(device)) is not None:
@@ -49,8 +49,8 @@ class Vitals:
 
     def _restart(self) -> None:
         self._since, self._steps, self._batches = time.perf_counter(), 0, 0
-        self._seconds = dict(self._state.seconds)
-        self._replica_seconds = self._state.replica_seconds
+        self._seconds = dict(backstage(self._state).seconds)
+        self._replica_seconds = backstage(self._state).replica_seconds
 
 
 def _load(device: torch.device, thread_load: float) -> float:

@@ -1,9 +1,6 @@
 """Showing a run's predictions in TensorBoard."""
 
-from contextlib import ExitStack
-
 import numpy as np
-import torch
 
 from dpengine.kitti import drawing, files
 from dpengine.kitti.dataset import SemanticKitti
@@ -40,10 +37,6 @@ class Pictures:
             state.log_image("val/iou_by_class", np.array(bars))
 
     def _predict(self, state: State) -> drawing.Classes:
-        with ExitStack() as stack, torch.no_grad():
-            for module in state.model.modules():
-                stack.callback(setattr, module, "training", module.training)
-            for context in state.while_evaluating:  # such as the averaged weights
-                stack.enter_context(context())
+        with state.evaluating():
             views = move(self._views, state.devices[0])
-            return prediction_step(state.model.eval(), views).cpu().numpy()
+            return prediction_step(state.model, views).cpu().numpy()

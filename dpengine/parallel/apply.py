@@ -1,7 +1,7 @@
 """`parallel_apply`: call one thing per device, all at once."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -22,16 +22,18 @@ _idle_workers: list[Workers] = []
 
 
 def parallel_apply(
-    callables: Sequence[Callable[..., Any]],
+    callables: Sequence[Callable[..., Any]] | Callable[..., Any],
     inputs: Sequence[Any],
     kwargs_tup: Sequence[Mapping[str, Any]] | None = None,
     devices: Sequence[Device | None] | str | None = None,
 ) -> list[Any]:
     """Call `callables[i](*inputs[i], **kwargs_tup[i])` on a thread each, and list the results.
 
-    An input that is not a list or tuple is the only positional argument. With fewer inputs than
-    callables, the last callables stay idle. Each call has its device current (by default, that of
-    its tensors or its module) and runs under the caller's grad mode and autocast.
+    One function may stand for all. An input that is not a list or tuple is the only positional
+    argument. With fewer inputs than callables, the last callables stay idle.
+
+    Each call has its device current (by default, that of its tensors or its module) and runs under
+    the caller's grad mode and autocast.
 
     A model's replicas take turns at its first call, and always if they draw from one generator.
     """
@@ -39,6 +41,10 @@ def parallel_apply(
         kwargs_tup = [{}] * len(inputs)
     elif not inputs:
         inputs = [()] * len(kwargs_tup)
+    if not isinstance(callables, Sized):
+        if isinstance(callables, nn.Module):
+            raise UsageError("Threads can't share one module. Pass dp.replicate(module, devices).")
+        callables = [callables] * len(inputs)
     if isinstance(devices, str):
         devices = devices.split(",")
     elif devices is None:

@@ -52,8 +52,10 @@ class EarlySum:
         for column, grads in zip(self._columns, arrived, strict=True):
             for replica, grad in grads.items():
                 if grad is not None:
+                    # Until it is summed, it may share its storage with another weight's.
+                    grad = grad if len(grads) == replicas else grad.clone()
                     later = column[replica].grad
-                    column[replica].grad = grad if later is None else grad + later
+                    column[replica].grad = grad if later is None else grad.add_(later)
             grads.clear()
 
     def _arrive(

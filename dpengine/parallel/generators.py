@@ -60,10 +60,11 @@ class Generators:
 
 
 def same_states(first: States, second: States) -> bool:
-    return all(
-        torch.equal(one, other) if isinstance(one, Tensor) else one == other
-        for one, other in zip(first, second, strict=True)
-    )
+    return all(map(is_same_state, first, second))
+
+
+def is_same_state(one: Any, other: Any) -> bool:
+    return bool(torch.equal(one, other) if isinstance(one, Tensor) else one == other)
 
 
 def derive_seed(numbers: Sequence[int]) -> int:
@@ -78,7 +79,7 @@ class _NumpyState:
     def __init__(self) -> None:
         self._latest: tuple[bytes, tuple[Any, ...]] | None = None
 
-    def __call__(self) -> tuple[Any, ...]:
+    def get(self) -> tuple[Any, ...]:
         source = np.random.mtrand.get_bit_generator()
         if not isinstance(source, np.random.MT19937):
             raise UsageError("numpy's global generator must be its usual MT19937. Leave it so.")
@@ -91,16 +92,16 @@ class _NumpyState:
         self._latest = None if state[3] else (memory, state)
         return state
 
-
-def _set_numpy_state(state: Any) -> None:
-    name, words, place, has_spare_normal, *_ = state
-    source = np.random.mtrand.get_bit_generator()
-    if has_spare_normal or not isinstance(source, np.random.MT19937) or len(words) != _WORDS:
-        unpacked: Any = (name, np.frombuffer(words, np.uint32), *state[2:])
-        np.random.set_state(unpacked)
-    else:  # `set_state` reads the words one by one
-        ctypes.memmove(source.ctypes.state_address, words + struct.pack("i", place), _WORDS + 4)
-        np.random.mtrand.set_bit_generator(source)  # drops any spare normal number
+    def set(self, state: Any) -> None:
+        name, words, place, has_spare_normal, *_ = state
+        source = np.random.mtrand.get_bit_generator()
+        if has_spare_normal or not isinstance(source, np.random.MT19937) or len(words) != _WORDS:
+            unpacked: Any = (name, np.frombuffer(words, np.uint32), *state[2:])
+            np.random.set_state(unpacked)
+            self._latest = None
+        else:  # `set_state` reads the words one by one
+            ctypes.memmove(source.ctypes.state_address, words + struct.pack("i", place), _WORDS + 4)
+            np.random.mtrand.set_bit_generator(source)  # drops any spare normal number
 
 
 def _generator_of(device: torch.device) -> _Generator:
@@ -114,9 +115,9 @@ def _generator_of(device: torch.device) -> _Generator:
     return _Generator(seed, partial(get_state, device), lambda state: set_state(state, device))
 
 
-_TORCH = torch.default_generator
+_NUMPY, _TORCH = _NumpyState(), torch.default_generator
 _HOST = [
     _Generator(random.seed, random.getstate, random.setstate),
-    _Generator(lambda seed: np.random.seed(seed % 2**32), _NumpyState(), _set_numpy_state),
+    _Generator(lambda seed: np.random.seed(seed % 2**32), _NUMPY.get, _NUMPY.set),
     _Generator(_TORCH.manual_seed, _TORCH.get_state, _TORCH.set_state),
 ]

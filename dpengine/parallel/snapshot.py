@@ -1,5 +1,6 @@
 """Noticing cheaply that a module tree has been changed."""
 
+from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import chain, islice, starmap
 from operator import attrgetter, is_
@@ -40,7 +41,7 @@ class Snapshot:
         # Most are empty hook tables, for which the length says it all.
         self._filled = [container for container in self._containers if container]
         self._empty = [container for container in self._containers if not container]
-        self._values = [dict.values(each) for each in self._filled if isinstance(each, dict)]
+        self._values = [_values(each) for each in self._filled if isinstance(each, dict)]
         self._lengths = list(map(len, self._filled))
         self._descriptions = list(map(_describe, self._tensors))
         self._contents = list(self._read_contents())
@@ -85,3 +86,8 @@ class Snapshot:
             chain.from_iterable(self._values),
             starmap(slot_value, self._slots),
         )
+
+
+def _values(table: dict[Any, Any]) -> Iterable[Any]:
+    """A live view, in the order of the keys, whatever a subclass makes of `values`."""
+    return OrderedDict.values(table) if isinstance(table, OrderedDict) else dict.values(table)

@@ -68,6 +68,10 @@ class Team:
     def from_main(self, make: Callable[[], T]) -> T:
         return make()
 
+    def after_main(self, name: str, action: Callable[[], object]) -> None:
+        """The main process acts. The others wait for that, but need not call this at all."""
+        action()
+
     def align(self, model: nn.Module) -> None:
         """Give this process the main one's weights and buffers."""
 

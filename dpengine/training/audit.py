@@ -21,13 +21,15 @@ def is_due(number: int) -> bool:
 class Audit:
     """Made before the step. After it, `flags` are read with the losses and given to `conclude`."""
 
-    def __init__(self, replicas: Replicas[Learner], merged: Sequence[Layer]) -> None:
+    def __init__(
+        self, replicas: Replicas[Learner], merged: Sequence[Layer], is_alone: bool
+    ) -> None:
         self._replicas = replicas
         self._state = Divergence(replicas.master.model, {id(layer.master) for layer in merged})
-        may_share = replicas.devices[0] in replicas.devices[1:]
-        self.weights = Backup(
-            x for x in replicas.tensors if may_share and isinstance(x, nn.Parameter)
-        )
+        # Replicas that share weights, or are in other processes, can't be compared afterwards.
+        watch = not is_alone or replicas.devices[0] in replicas.devices[1:]
+        self.weights = Backup(x for x in replicas.tensors if watch and isinstance(x, nn.Parameter))
+        self.written: list[Tensor] = []
         self._names: list[str] = []
 
     def flags(self, busy: Sequence[int]) -> list[Tensor | bool]:
@@ -40,8 +42,11 @@ class Audit:
     def conclude(self, flags: Sequence[Any]) -> list[str]:
         """The names of what diverged, or was raced for. Written weights are no longer shared."""
         replicas = self._replicas
-        written = [weight for weight, _ in compress(self.weights, flags[len(self._names) :])]
-        raced = {id(weight) for weight in written if replicas.shares(weight)}
+        self.written = written = [
+            weight for weight, _ in compress(self.weights, flags[len(self._names) :])
+        ]
+        may_race = replicas.devices[0] in replicas.devices[1:]
+        raced = {id(weight) for weight in written if may_race and replicas.shares(weight)}
         replicas.keep_apart(written)
         names = [name for name, x in replicas.master.model.named_parameters() if id(x) in raced]
         return [*compress(self._names, flags), *names]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from dpengine.parallel.generators import Generators, States, same_states
+from dpengine.parallel.generators import Generators, States, is_same_state
 from dpengine.parallel.team import Team
 from dpengine.training import loaders
 from dpengine.training.console import caution, plural, say
@@ -26,17 +26,17 @@ class Feed:
         self._taken: _Group | None = None
         self._before_taking: States = []
         self._ahead: _Group | Exception | None = None
-        self._before_ahead: States | None = None  # if reading ahead drew numbers
+        self._drawn_ahead: dict[int, tuple[Any, Any]] = {}
+        """By generator that reading ahead drew from: its states before and after."""
         self._last_used: list[Any] = []
-        self._exhausted = False
+        self._exhausted, self._is_exact = False, True
         self._is_level = False  # whether the loader has given just the batches that were used
         self._at_epoch_start: dict[str, Any] | None = None
         self._resumed: dict[str, Any] | None = None
 
-    @property
-    def generators_before_step(self) -> States | None:
-        """As they were before the unused batches were loaded, which a resume repeats."""
-        return self._before_taking if self._taken else self._before_ahead
+    def rewound(self, states: States) -> States:
+        """The run's generators as before the unused batches were loaded, which a resume repeats."""
+        return self._before_taking if self._taken else self._without_draws_ahead(states)
 
     def use(self, loader: Iterable[Any]) -> None:
         if loader is not self._loader:
@@ -49,13 +49,14 @@ class Feed:
             return [], True
         if self._taken is None:
             self._is_level = False
-            ahead, before = self._ahead, self._before_ahead
-            self._ahead = self._before_ahead = None
+            ahead, self._ahead = self._ahead, None
             if isinstance(ahead, Exception):
+                self._drawn_ahead = {}
                 raise ahead
             if self._batches is None:
                 self._batches = self._open(epoch)
-            self._before_taking = before or self._generators.capture()
+            self._before_taking = self._without_draws_ahead(self._generators.capture())
+            self._drawn_ahead = {}
             self._taken = ahead or self._read(self.position, count)
         return self._taken
 
@@ -73,7 +74,8 @@ class Feed:
             self._ahead = list(map(prepare, batches)), ends_epoch
         except Exception as error:
             self._ahead, self._batches = error, None
-        self._before_ahead = None if same_states(before, self._generators.capture()) else before
+        pairs = enumerate(zip(before, self._generators.capture(), strict=True))
+        self._drawn_ahead = {index: pair for index, pair in pairs if not is_same_state(*pair)}
 
     def advance(self) -> None:
         """Count the batches last taken as used, once their step is complete."""
@@ -119,7 +121,20 @@ class Feed:
         return group, ended
 
     def _close(self) -> None:
-        self._batches = self._taken = self._ahead = self._before_ahead = None
+        self._batches = self._taken = self._ahead = None
+        self._drawn_ahead = {}
+
+    def _without_draws_ahead(self, states: States) -> States:
+        states = list(states)
+        for index, (before, after) in self._drawn_ahead.items():
+            if not is_same_state(states[index], after) and self._is_exact:
+                self._is_exact = False
+                caution(
+                    "A hook draws from the global generator that the loader's sampler draws from, "
+                    "so a resumed run will differ. Give one of them a generator of its own."
+                )
+            states[index] = before
+        return states
 
     def _open(self, epoch: int) -> Iterator[Any]:
         loader, resumed, self._resumed = self._loader, self._resumed, None

@@ -19,6 +19,7 @@ from dpengine.training import audit, finite, memory
 from dpengine.training.accumulation import Accumulation, Request
 from dpengine.training.console import say
 from dpengine.training.executor import Executor
+from dpengine.training.forward_state import ForwardState
 from dpengine.training.round import until_settled
 from dpengine.training.steps import LearnerStep
 from dpengine.training.weighting import Weighting
@@ -50,6 +51,7 @@ class Gradients:
     def __init__(self, executor: Executor, step: LearnerStep) -> None:
         self._executor = executor
         self._replicas, self._team = executor.replicas, executor.team
+        self._forward_state = ForwardState(executor.replicas, executor.team)
         self._step = step
         self.habits = executor.habits("training")
         self._computed = 0
@@ -87,8 +89,9 @@ class Gradients:
     def _undone_on_error(self, rounds: _Rounds, request: Request, drew_before: bool) -> Outcome:
         self._executor.refresh(self._step, [shard for shards in rounds for shard in shards])
         self._replicas.begin_step()
-        is_due = audit.is_due(self._computed + 1) and len(self._replicas.devices) > 1
-        inspection = audit.Audit(self._replicas, self._merged_norms()) if is_due else None
+        is_due = audit.is_due(self._computed + 1) and self._team.width > 1
+        norms, is_alone = self._merged_norms() if is_due else [], self._team.size == 1
+        inspection = audit.Audit(self._replicas, norms, is_alone) if is_due else None
         self._executor.stopwatch.lap("replicate")
         try:
             total, shares = self._accumulate(rounds, request, drew_before)
@@ -116,7 +119,8 @@ class Gradients:
                 with executor.round(self._step, shards, self.habits, first, all_cores) as round_:
                     total.add(round_)
         if self._team.size > 1:
-            self._share_buffers(next((shards[0].process for shards in rounds if shards), 0))
+            merged = {layer.master for layer in self._merged_norms()}
+            self._forward_state.share_buffers(_source(rounds), merged)
             total.has_gradient |= bool(replicas.summing.gradients(0))
         if total.losses and not total.has_gradient:
             raise UsageError(
@@ -154,6 +158,10 @@ class Gradients:
         if is_finite:
             values |= total.tally.scores()
             outcome.diverged = inspection.conclude(flags) if inspection else []
+            if self._team.sums_gradients:
+                if inspection:
+                    outcome.diverged += self._forward_state.notice(inspection.written)
+                self._forward_state.share_weights(_source(rounds))
         else:
             inputs = [(i, shard.batch) for shards in own for i, shard in enumerate(shards)]
             # Gradients that were summed early or across processes don't tell whose they were.
@@ -164,13 +172,6 @@ class Gradients:
             self._undo(inspection)
         self._executor.stopwatch.lap("reduce")
         return outcome
-
-    def _share_buffers(self, source: int) -> None:
-        """As within a process, those of the replica with the step's first shard are kept."""
-        merged = {layer.master for layer in self._merged_norms()}
-        if holders := [x for x in self._replicas.buffer_holders if x not in merged]:
-            buffers = [buffer for holder in holders for buffer in holder.buffers(recurse=False)]
-            self._team.broadcast(buffers, source)
 
     def _measure(self, part: slice) -> torch.Tensor | float:
         size = finite.size_of(self._replicas.summing.gradients(0, part))
@@ -189,3 +190,8 @@ class Gradients:
         self._replicas.undo_step(settings_too)
         if inspection:
             inspection.weights.restore()
+
+
+def _source(rounds: _Rounds) -> int:
+    """The process with the first shard."""
+    return next((shards[0].process for shards in rounds if shards), 0)

@@ -12,10 +12,10 @@ from dpengine.parallel.gather import gather
 from dpengine.parallel.move import detached, move
 from dpengine.parallel.scatter import Shard, in_batch_order
 from dpengine.training.executor import Executor
-from dpengine.training.loaders import random_seed
+from dpengine.training.loaders import shared_seed
 from dpengine.training.report import Report, report_of, require_scores
 from dpengine.training.round import Round, until_settled
-from dpengine.training.steps import LearnerStep
+from dpengine.training.steps import Learner, LearnerStep
 from dpengine.training.tally import Tally
 
 T = TypeVar("T")
@@ -31,8 +31,8 @@ def evaluate(
         return reports
 
     tally, seen = Tally(executor.replicas.devices[0], executor.team), 0
-    with _evaluating(executor):
-        for shards in executor.rounds(executor.deal(loader)):
+    with evaluating(executor.replicas.master):
+        for shards in executor.rounds(_batches(executor, loader)):
             if not seen:
                 executor.refresh(step, shards)
             for report in _run(executor, step, shards, "evaluation", (seed, -1, seen), score):
@@ -59,18 +59,25 @@ def predict(executor: Executor, loader: Iterable[Any], step: LearnerStep) -> Ite
 
     # From the caller's generator, so that two calls give a random model's different samples.
     team = executor.team
-    seed, seen = team.from_main(random_seed), 0
+    seed, seen = shared_seed(team), 0
     with team.together():
         team.align(executor.replicas.master)
-        for shards in executor.rounds(executor.deal(loader)):
+        for shards in executor.rounds(_batches(executor, loader)):
             if not shards:
                 raise UsageError("A batch has no samples to split. Leave such batches out.")
             # Entered for each round, so that the caller's modes hold between yields.
-            with _evaluating(executor):
+            with evaluating(executor.replicas.master):
                 executor.refresh(step, shards)
                 results = _run(executor, step, shards, "prediction", (seed, seen), outputs)
             seen += len(shards)
             yield from results
+
+
+def _batches(executor: Executor, loader: Iterable[Any]) -> Iterator[Any]:
+    for number, batch in enumerate(executor.deal(loader)):
+        if not number:
+            executor.team.require_same([batch])
+        yield batch
 
 
 def _run(
@@ -89,8 +96,7 @@ def _run(
 
 
 @contextmanager
-def _evaluating(executor: Executor) -> Iterator[None]:
-    learner = executor.replicas.master
+def evaluating(learner: Learner) -> Iterator[None]:
     modes = [(module, module.training) for module in learner.modules()]
     was_training = learner.model.training
     try:

@@ -12,13 +12,15 @@ from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
 from dpengine.errors import UsageError, require_positive
 from dpengine.parallel.containers import leaves
-from dpengine.parallel.team import Owned
+from dpengine.parallel.team import Owned, Team
 
 
 class Wrapper:
     """A loader that passes on another's batches."""
 
     loader: Iterable[Any]
+    is_own = False
+    """Whether `loader` is this process's alone, and reading it is a meeting with the others."""
 
     def set_epoch(self, epoch: int) -> None:
         set_epoch(self.loader, epoch)
@@ -97,8 +99,9 @@ def shards_of(loader: Any) -> int:
     return int(getattr(distributed_sampler(loader), "num_replicas", 1))
 
 
-def random_seed() -> int:
-    return int(torch.randint(2**62, (), device="cpu"))
+def shared_seed(team: Team) -> int:
+    """Every process draws, so that generators which were alike stay so."""
+    return team.exchange("drawing a seed", int(torch.randint(2**62, (), device="cpu")))[0]
 
 
 def fingerprint(batches: Sequence[Any]) -> int | None:
@@ -122,7 +125,7 @@ def is_stateful(loader: Any) -> bool:
 def runs_ahead(loader: Any) -> bool:
     """Whether it loads batches early by itself, so that asking for them early changes nothing."""
     if isinstance(loader, Wrapper):
-        return runs_ahead(loader.loader)
+        return not loader.is_own and runs_ahead(loader.loader)
     return bool(getattr(loader, "num_workers", 0)) and not is_stateful(loader)
 
 
@@ -136,6 +139,8 @@ def start_persistent_workers(loader: Any) -> None:
 
 def obstacle_to_resuming(loader: Any, has_state: bool, position: int) -> str | None:
     if isinstance(loader, Wrapper):
+        if loader.is_own and own_generators(loader.loader):
+            return "each process's loader has a generator of its own, which is not saved."
         return obstacle_to_resuming(loader.loader, has_state, position)
     if is_one_shot(loader) and not has_state:
         return "the loader is an iterator, so it gives whatever comes next. Give it a state_dict."
@@ -151,7 +156,7 @@ def obstacle_to_resuming(loader: Any, has_state: bool, position: int) -> str | N
 def own_generators(loader: Any) -> list[Generator]:
     """Those that the loader and its samplers were given, to shuffle with."""
     if isinstance(loader, Wrapper):
-        return own_generators(loader.loader)
+        return [] if loader.is_own else own_generators(loader.loader)
     given = (getattr(part, "generator", None) for part in _with_samplers(loader))
     return [generator for generator in given if isinstance(generator, Generator)]
 

@@ -17,7 +17,7 @@ from dpengine.training.gradients import Outcome
 from dpengine.training.loaders import is_one_shot, length_of
 from dpengine.training.run import Run
 from dpengine.training.signals import CutShort, Interruption, workers_may_be_signalled
-from dpengine.training.state import State
+from dpengine.training.state import State, backstage
 
 
 class Fit:
@@ -88,7 +88,7 @@ class Fit:
         ran_dry = False
         run.executor.stopwatch.lap("hooks")
         run.hooks.call("on_fit_start", state)
-        for action in state.once_started:
+        for action in backstage(state).once_started:
             action(state)
         while not (self.is_complete or ran_dry or self._is_stopping(state)):
             try:
@@ -115,8 +115,7 @@ class Fit:
             )
 
     def _is_stopping(self, state: State) -> bool:
-        state.stopping = state.team.any("starting a step", state.stopping)
-        return state.stopping or state.interrupted
+        return self._run.team.any("starting a step", backstage(state).stopping) or state.interrupted
 
     def _take(self) -> tuple[list[Any], bool]:
         run = self._run
@@ -138,7 +137,7 @@ class Fit:
 
     def _step(self, batches: list[Any], state: State) -> None:
         run, stopwatch = self._run, self._run.executor.stopwatch
-        state.batches, state.batches_taken = run.team.loaded(batches), len(batches)
+        state.batches, backstage(state).batches_taken = run.team.loaded(batches), len(batches)
         state.outputs, state.wants_outputs = [], False
         run.hooks.call("on_step_start", state)
         stopwatch.lap("hooks")

@@ -33,6 +33,7 @@ class Run:
         self.team = executor.team
         self.learner = executor.replicas.master
         self.training_step = training_step
+        self.validation_step: Step | None = None
         self.gradients = Gradients(executor, training_step)
         self.optimization = optimization
         self.loss_scale = LossScale(executor.precision)
@@ -68,6 +69,7 @@ class Run:
         # How often a run is validated must not change how it trains.
         with self._generators.borrowed(), self.team.together():
             self._generators.seed(self.seed)
+            step = step or self.validation_step
             own_step = self.training_step if step is None else on_model(step)
             return inference.evaluate(self.executor, loader, own_step, self.seed)
 
@@ -81,7 +83,7 @@ class Run:
             "epoch": self.epoch,
             "seed": self.seed,
             "batches_per_step": self.batches_per_step,
-            "generators": self.feed.generators_before_step or generators,
+            "generators": self.feed.rewound(generators) if generators else None,
             "replicas_draw": self.gradients.habits.draws,
         }
         return cast(dict[str, Any], checkpoint.on_host(contents))

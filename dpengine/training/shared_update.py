@@ -14,8 +14,11 @@ _ELEMENTWISE = (SGD, Adam, AdamW)
 def step_shared(optimizer: Optimizer, share: Share) -> None:
     """`optimizer.step()`: the same values, with its hooks called once, on this thread."""
     override = vars(optimizer).get("step")
-    is_plain = override is None or hasattr(override, "_wrapped_by_lr_sched")
     cls: Any = type(optimizer)
+    is_plain = override is None or (
+        hasattr(override, "_wrapped_by_lr_sched")
+        and getattr(override, "__wrapped__", 0) is cls.step
+    )
     # The first step goes alone, because it sets the order of the state dict.
     if cls not in _ELEMENTWISE or not is_plain or not optimizer.state or not _is_bare(cls.step):
         optimizer.step()

@@ -2,32 +2,22 @@
 
 import math
 import os
-import time
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from dpengine.training import checkpoint, shelf
+from dpengine.training import checkpoint, inference, shelf
+from dpengine.training.backstage import Backstage
 from dpengine.training.configuration import configuration_of
 from dpengine.training.history import History
 from dpengine.training.run import Run
 from dpengine.training.steps import Step
 
 _NUMBERS = (float, Real)  # the first is only there to be quick
-
-
-class Saved(NamedTuple):
-    """A checkpoint that is safely on disk."""
-
-    folder: Path
-    step: int
-    copies: list[str]
-    """The names that it has besides its step's and the last's."""
-    keep: int
 
 
 class State:
@@ -40,7 +30,7 @@ class State:
         steps_per_epoch: int | None,
         total_steps: int | None,
     ) -> None:
-        self._run = run
+        self._run, self._backstage = run, Backstage(run)
         self.model = run.learner.model
         self.devices = run.executor.replicas.devices
         self.optimizers = run.optimization.optimizers
@@ -48,6 +38,7 @@ class State:
         self.run_dir: Path | None = run.directory
         """None on all processes but the main one, which alone writes."""
         self.is_main = run.team.is_main
+        """Whether this is the process that logs and saves. Without torchrun, it is."""
         self.val_loader = val_loader
         self.steps_per_epoch = steps_per_epoch
         self.total_steps = total_steps
@@ -70,18 +61,10 @@ class State:
         self.scores: dict[str, Any] = {}
         """What the latest evaluation reported."""
         self.config = configuration_of(run)
-        self.stopping = False
         self.ending = False
         """Whether `on_fit_end` has begun. A validation then is one that a longer run would lack."""
         self.cleanup = ExitStack()
         """Unwound when `fit` ends, by an error too: the place to close files."""
-
-        # Between the built-in hooks.
-        self.identity, self.team, self.deal = run.identity, run.team, run.executor.deal
-        self.batches_taken = 0
-        self.once_started: list[Callable[[State], None]] = []
-        self.while_evaluating: list[Callable[[], AbstractContextManager[Any]]] = []
-        self.when_saved: list[Callable[[Saved], None]] = []
         self._listeners: list[Callable[[str, Mapping[str, Any]], None]] = []
 
     @property
@@ -97,27 +80,11 @@ class State:
     @property
     def interrupted(self) -> bool:
         """Whether Ctrl-C or SIGTERM is ending `fit`. Hooks should then skip slow work."""
-        return self.team.signal is not None
+        return self._run.team.signal is not None
 
     @property
     def history(self) -> History:
         return self._run.history
-
-    @property
-    def seconds(self) -> Mapping[str, float]:
-        """The calling thread's time so far, by what it waited for."""
-        return self._run.executor.stopwatch.seconds
-
-    @property
-    def replica_seconds(self) -> list[float]:
-        """How long each replica's thread has worked so far."""
-        seconds = self._run.executor.replicas.workers.seconds
-        return [seconds.get(index, 0.0) for index in range(len(self.devices))]
-
-    @property
-    def stalled_seconds(self) -> float:
-        """How much of that a thread spent waiting, such as for the interpreter lock."""
-        return self._run.executor.replicas.workers.stalled_seconds
 
     def log(self, tag: str, value: float | Tensor) -> None:
         """Record a number at the present step, in the history and on TensorBoard."""
@@ -152,32 +119,33 @@ class State:
 
     def evaluate(self, loader: Iterable[Any], step: Step | None = None) -> dict[str, Any]:
         """Evaluate now, log the scores under `val/`, and call every hook's `on_evaluation`."""
-        with ExitStack() as stack:
-            for context in self.while_evaluating:
-                stack.enter_context(context())
+        with self._validated_weights():
             self.scores = self._run.evaluate(loader, step)
         self.log_all("val", self.scores)
         self._run.hooks.call("on_evaluation", self)
         return self.scores
 
-    def snapshot(self) -> dict[str, Any]:
-        """A checkpoint's contents, copied to host memory."""
-        return self._run.snapshot()
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """For calling `model` as validation does: in eval mode, with any averaged weights."""
+        with self._validated_weights(), inference.evaluating(self._run.learner):
+            yield
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint of the run as it stands."""
         if self.is_main:
-            checkpoint.write(shelf.local_path(path), self.snapshot())
-
-    def busy_replicas(self, seconds: float) -> tuple[float | None, dict[int, str]]:
-        """If a pass has lasted this long: when it began, and the stacks of those still at it."""
-        crew = self._run.executor.replicas.workers.crew
-        if crew is None or time.perf_counter() - crew.started < seconds:
-            return None, {}
-        return crew.started, crew.stacks()
+            checkpoint.write(shelf.local_path(path), self._run.snapshot())
 
     def stop(self) -> None:
         """End `fit` normally, once the present step is complete."""
-        self.stopping = True
+        self._backstage.stopping = True
+
+    @contextmanager
+    def _validated_weights(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for context in self._backstage.while_evaluating:
+                stack.enter_context(context())
+            yield
 
     def _log_numbers(self, numbers: dict[str, float]) -> None:
         for tag, number in numbers.items():
@@ -188,3 +156,8 @@ class State:
     def _tell(self, kind: str, values: Mapping[str, Any]) -> None:
         for listener in self._listeners:
             listener(kind, values)
+
+
+def backstage(state: State) -> Backstage:
+    """For the loop and the built-in hooks."""
+    return state._backstage

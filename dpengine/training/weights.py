@@ -70,11 +70,24 @@ def _state_dict_in(source: Any) -> dict[str, Any]:
     if not isinstance(source, Mapping):
         if not (path := Path(source).expanduser()).is_file():
             raise UsageError(f"There is no file {path}. Give a state dict's or a checkpoint's.")
-        contents = checkpoint.load(path, str(path))
+        is_safetensors = path.suffix.lower() == ".safetensors"
+        contents = _safetensors(path) if is_safetensors else checkpoint.load(path, str(path))
     if not isinstance(contents, Mapping):
         raise UsageError(f"{source} holds a {type(contents).__name__}, and not a state dict.")
     inner = (contents[key] for key in _USUAL_KEYS if isinstance(contents.get(key), Mapping))
     return {str(name): value for name, value in next(inner, contents).items()}
+
+
+def _safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+    except ImportError as error:
+        raise UsageError(f"Reading {path} needs a package: pip install safetensors") from error
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise UsageError(f"{path} is damaged ({error}). Use another file.") from error
 
 
 def _unwrapped(saved: dict[str, Any]) -> list[dict[str, Any]]:

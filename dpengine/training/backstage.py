@@ -1,0 +1,54 @@
+"""What the built-in hooks need of a fit and of each other, beyond the public `State`."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dpengine.training.run import Run
+
+
+class Saved(NamedTuple):
+    """A checkpoint that is safely on disk."""
+
+    folder: Path
+    step: int
+    copies: list[str]
+    """The names that it has besides its step's and the last's."""
+    keep: int
+
+
+class Backstage:
+    def __init__(self, run: Run) -> None:
+        self.run, self.team = run, run.team
+        self._workers = run.executor.replicas.workers
+        self.stopping = False
+        self.batches_taken = 0
+        """By all processes, in the present step."""
+        self.once_started: list[Callable[[Any], None]] = []
+        self.while_evaluating: list[Callable[[], AbstractContextManager[Any]]] = []
+        self.when_saved: list[Callable[[Saved], None]] = []
+
+    @property
+    def seconds(self) -> Mapping[str, float]:
+        """The calling thread's time so far, by what it waited for."""
+        return self.run.executor.stopwatch.seconds
+
+    @property
+    def replica_seconds(self) -> list[float]:
+        """How long each replica's thread has worked so far."""
+        replicas = range(len(self.run.executor.replicas.devices))
+        return [self._workers.seconds.get(index, 0.0) for index in replicas]
+
+    @property
+    def stalled_seconds(self) -> float:
+        """How much of that a thread spent waiting, such as for the interpreter lock."""
+        return self._workers.stalled_seconds
+
+    def busy_replicas(self, seconds: float) -> tuple[float | None, dict[int, str]]:
+        """If a pass has lasted this long: when it began, and the stacks of those still at it."""
+        crew = self._workers.crew
+        if crew is None or time.perf_counter() - crew.started < seconds:
+            return None, {}
+        return crew.started, crew.stacks()
