@@ -5,6 +5,7 @@ from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
+from dpengine.distributed.joining import own_devices
 from dpengine.errors import UsageError
 from dpengine.kitti import drawing, files, jobs, tables
 from dpengine.kitti.checking import examine
@@ -14,7 +15,7 @@ from dpengine.kitti.labels import OFFICIAL, LabelMap
 from dpengine.kitti.output import replacing, require_new, write_beside
 from dpengine.kitti.predictions import folder_writer, score_files, submission_writer
 from dpengine.kitti.synthetic import write_synthetic
-from dpengine.training.console import plural, say
+from dpengine.training.console import is_speaker, plural, say
 
 
 def check(args: Namespace) -> None:
@@ -28,7 +29,7 @@ def check(args: Namespace) -> None:
 
 def train(args: Namespace) -> None:
     """Train a network, and print its validation scores. The run folder records every setting."""
-    scores = jobs.train(recipe_to_train(args), args.run_dir, args.devices, args.resume)
+    scores = jobs.train(recipe_to_train(args), args.run_dir, own_devices(args.devices), args.resume)
     _report(scores, args, args.run_dir / "scores-last.csv")
     say(f"To see the curves and pictures: tensorboard --logdir {shlex.quote(str(args.run_dir))}")
 
@@ -36,7 +37,7 @@ def train(args: Namespace) -> None:
 def evaluate(args: Namespace) -> None:
     """Score a trained run on the whole validation split."""
     recipe = recipe_of_run(args)
-    trained = jobs.Trained(recipe, args.run_dir, args.devices, args.checkpoint)
+    trained = jobs.Trained(recipe, args.run_dir, own_devices(args.devices), args.checkpoint)
     scores = trained.evaluate(jobs.open_split(recipe, "val"))
     name = f"scores-{Path(args.checkpoint).stem}{'-tta' * recipe.tta}.csv"
     _report(scores, args, args.run_dir / name)
@@ -50,13 +51,15 @@ def predict(args: Namespace) -> None:
         out, archive = (None, out) if is_named else (out, (out or args.run_dir) / "submission.zip")
     if not (out or archive):
         raise UsageError("Give --out DIR for label files, or --zip FILE for a submission.")
-    recipe = recipe_of_run(args)
+    recipe, devices = recipe_of_run(args), own_devices(args.devices)
+    if not is_speaker():  # every process gets the predictions, and the first writes them
+        out = archive = None
     dataset = jobs.open_split(recipe, args.split, labelled=False)
     scans = dataset.split.scans
     if not args.overwrite:
         for path in filter(None, [archive, *(out and out / s.prediction_name for s in scans)]):
             require_new(path)
-    trained = jobs.Trained(recipe, args.run_dir, args.devices, args.checkpoint)
+    trained = jobs.Trained(recipe, args.run_dir, devices, args.checkpoint)
     with ExitStack() as stack:
         writers = [folder_writer(out)] if out else []
         if archive:
@@ -85,6 +88,7 @@ def picture(args: Namespace) -> None:
     recipe = recipe_of_run(args) if args.run_dir else None
     if not (data := recipe.data if recipe else args.data):
         raise UsageError("Give --data, the folder that holds sequences/.")
+    devices = own_devices(args.devices)
     label_map = recipe.label_map if recipe else _label_map(args)
     labels = (recipe.labels if recipe else args.labels) or data
     scan = find_scan(data, labels, *(args.scan or (sequences_of("val", label_map)[0], None)))
@@ -92,7 +96,7 @@ def picture(args: Namespace) -> None:
     count, prediction = files.check_sizes(scan.points, scan.labels), None
     truth = files.read_labels(scan.labels, label_map) if scan.labels else None
     if recipe:
-        trained = jobs.Trained(recipe, args.run_dir, args.devices, args.checkpoint)
+        trained = jobs.Trained(recipe, args.run_dir, devices, args.checkpoint)
         prediction = trained.predict_scan(scan)
     elif args.predictions:
         path = Tree(args.predictions, "predictions").file(scan.sequence, int(scan.points.stem))
@@ -100,11 +104,11 @@ def picture(args: Namespace) -> None:
         prediction = files.read_labels(path, label_map)
     elif truth is None:
         raise UsageError(f"{scan.points} has no labels. Give --labels, --run-dir or --predictions.")
-    points = files.read_points(scan.points)
-    view = drawing.top_view(points, truth, prediction, label_map, args.radius)
-    with replacing(args.out) as file:
-        view.save(file, "PNG")
-    print(f"Wrote {args.out}")
+    if is_speaker():
+        points = files.read_points(scan.points)
+        with replacing(args.out) as file:
+            drawing.top_view(points, truth, prediction, label_map, args.radius).save(file, "PNG")
+        print(f"Wrote {args.out}")
 
 
 def synthesize(args: Namespace) -> None:
@@ -117,6 +121,8 @@ def _label_map(args: Namespace) -> LabelMap:
 
 
 def _report(scores: tables.Scores, args: Namespace, usual_place: Path) -> None:
+    if not is_speaker():
+        return
     print(tables.as_json(scores) if args.json else tables.score_table(scores))
     try:
         say(f"The table is in {write_beside(args.table or usual_place, tables.as_csv(scores))}")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import distributed as dist
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
@@ -23,20 +24,22 @@ from dpengine.kitti.pictures import Pictures
 from dpengine.kitti.recipe import Recipe
 from dpengine.kitti.schedules import SCHEDULES
 from dpengine.kitti.steps import Views, prediction_step, scoring_step, training_step
-from dpengine.parallel.devices import Devices, resolve_devices
 from dpengine.sparse.minkunet import PLANS
 from dpengine.sparse.samples import collate
-from dpengine.training.console import plural, say
+from dpengine.training.console import is_speaker, plural, say
 from dpengine.training.run_dir import holds_a_run
 from dpengine.training.state import State
 
+Places = Sequence[torch.device]
+"""This process's devices."""
 
-def train(recipe: Recipe, run_dir: Path, devices: Devices, resume: bool = False) -> dict[str, Any]:
+
+def train(recipe: Recipe, run_dir: Path, places: Places, resume: bool = False) -> dict[str, Any]:
     """The validation scores of the final weights."""
-    places = resolve_devices(devices)
     if not resume and holds_a_run(run_dir):
         raise UsageError(f"{run_dir} already holds a run. Choose another, or add --resume.")
-    if len(places) > recipe.batches_per_step:
+    is_one_of_several = dist.is_available() and dist.is_initialized()
+    if len(places) > recipe.batches_per_step and not is_one_of_several:
         say(
             f"A step has {plural(recipe.batches_per_step, 'batch', 'es')}, too few for "
             f"{len(places)} devices. To use them all: --batches-per-step {len(places)}, with "
@@ -90,10 +93,9 @@ def train(recipe: Recipe, run_dir: Path, devices: Devices, resume: bool = False)
 class Trained:
     """A run's model, with the weights of one of its checkpoints."""
 
-    def __init__(self, recipe: Recipe, run_dir: Path, devices: Devices, checkpoint: str) -> None:
+    def __init__(self, recipe: Recipe, run_dir: Path, places: Places, checkpoint: str) -> None:
         # Weights are interchangeable, and the built-in back end is on every machine.
         self._recipe = recipe = replace(recipe, backend="builtin")
-        places = resolve_devices(devices)
         precision = _precision(recipe, places)
         self._engine = Engine(recipe.model(), places, precision=precision, run_dir=run_dir)
         self._engine.load(checkpoint)
@@ -120,7 +122,7 @@ class Trained:
 
     def _batches(self, dataset: SemanticKitti, indices: Sequence[int], title: str) -> "tqdm[Views]":
         loader = _one_by_one(dataset, indices, self._recipe, self._engine.devices)
-        return tqdm(loader, title, unit="scan", disable=None)
+        return tqdm(loader, title, unit="scan", disable=None if is_speaker() else True)
 
 
 def open_split(recipe: Recipe, split: str, **options: bool) -> SemanticKitti:
@@ -137,8 +139,8 @@ class _Recorder:
         self.scores: dict[str, Any] = {}
 
     def on_fit_start(self, state: State) -> None:
-        assert state.run_dir
-        self._recipe.save(state.run_dir)
+        if state.run_dir:  # of several processes, only the first has it
+            self._recipe.save(state.run_dir)
 
     def on_evaluation(self, state: State) -> None:
         self.scores = state.scores
@@ -155,7 +157,7 @@ class _Batches(Dataset[Views]):
 
 
 def _one_by_one(
-    dataset: SemanticKitti, indices: Sequence[int], recipe: Recipe, devices: Sequence[torch.device]
+    dataset: SemanticKitti, indices: Sequence[int], recipe: Recipe, devices: Places
 ) -> DataLoader[Views]:
     batches = _Batches(dataset, recipe.tta)
     return DataLoader(batches, None, sampler=indices, num_workers=_workers(recipe, devices))
@@ -168,13 +170,13 @@ def _spread(scans: int, recipe: Recipe) -> list[int]:
     return [index * scans // count for index in range(count)]
 
 
-def _workers(recipe: Recipe, devices: Sequence[torch.device]) -> int:
+def _workers(recipe: Recipe, devices: Places) -> int:
     gpus = sum(device.type != "cpu" for device in devices)  # CPU replicas need the cores themselves
     suited = min(4 * gpus, (os.cpu_count() or 1) // 2)
     return suited if recipe.workers is None else recipe.workers
 
 
-def _precision(recipe: Recipe, devices: Sequence[torch.device]) -> str:
+def _precision(recipe: Recipe, devices: Places) -> str:
     """For "auto", what the hardware has: emulated, half precision is many times slower."""
     if recipe.precision != "auto":
         return recipe.precision

@@ -24,6 +24,8 @@ class Pictures:
         self._views = dataset.mirrored(index)[: None if tta else 1]
 
     def on_evaluation(self, state: State) -> None:
+        if not state.is_main:
+            return
         label_map, prediction = self._label_map, self._predict(state)
         view = drawing.top_view(self._points, self._truth, prediction, label_map)
         state.log_image("val/top_view", np.array(view))
