@@ -59,10 +59,11 @@ def main(args):
     engine.load("best")
     engine.export(engine.run_dir / "best-weights.pt")
 
-    scores = engine.evaluate(val_loader, score)
-    write_sheet(engine.run_dir / "confusion.xlsx", list(classes), scores["confusion"])
-    draw(list(classes), scores["confusion"]).savefig(engine.run_dir / "confusion.png")
-    print(f"Best accuracy {scores['accuracy']:.3f}. Weights and reports are in {engine.run_dir}")
+    scores = engine.evaluate(val_loader)
+    if engine.is_main:
+        write_sheet(engine.run_dir / "confusion.xlsx", list(classes), scores["confusion"])
+        draw(list(classes), scores["confusion"]).savefig(engine.run_dir / "confusion.png")
+        print(f"Best accuracy {scores['accuracy']:.3f}. The reports are in {engine.run_dir}")
 
 
 def step(model, batch):

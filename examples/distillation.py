@@ -35,15 +35,16 @@ def main(args):
     train, val = random_split(TensorDataset(inputs, torch.tensor(labels)), [0.8, 0.2])
     loader = DataLoader(train, args.batch_size, shuffle=True)
 
+    devices = dp.resolve_devices(args.devices)
     teacher = Classifier(inputs.shape[1], 256, len(names))
-    engine = dp.Engine(teacher, args.devices, loss=F.cross_entropy, split=True, run_dir=False)
+    engine = dp.Engine(teacher, devices, loss=F.cross_entropy, split=True)
     engine.fit(loader, epochs=args.epochs)
-    devices = engine.devices
 
     student = Classifier(inputs.shape[1], 16, len(names))
     student.adapter = nn.Linear(16, 256)  # inside the student, so that it is replicated with it
     optimizer = torch.optim.AdamW(student.to(devices[0]).parameters(), lr=0.005)
     distil(student, teacher, optimizer, loader, devices, args.epochs)
+    torch.save(student.state_dict(), engine.run_dir / "student.pt")
 
     inputs, labels = (tensor.to(devices[0]) for tensor in val[:])
     for name, model in {"Teacher": teacher, "Student": student}.items():
@@ -59,7 +60,7 @@ def distil(student, teacher, optimizer, loader, devices, epochs):
             students = dp.replicate(student, devices)  # after every update
             shards = dp.scatter(batch, devices)  # fewer than devices, if the batch is very small
             jobs = list(zip(students, teachers, shards, strict=False))
-            loss = dp.gather(dp.parallel_apply([shard_loss] * len(jobs), jobs), devices[0]).value
+            loss = dp.gather(dp.parallel_apply(shard_loss, jobs), devices[0]).value
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

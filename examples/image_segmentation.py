@@ -81,11 +81,12 @@ def main(args):
     engine.fit(train_loader, val_loader, steps=args.steps)
     engine.export(engine.run_dir / "weights.pt")
 
-    confusion = engine.evaluate(val_loader, score)["confusion"]
+    confusion = engine.evaluate(val_loader)["confusion"]
     pixels = sum(mask.flatten().bincount(minlength=IGNORED)[: len(names)] for _, mask in train)
     baseline = torch.zeros_like(confusion)
     baseline[:, pixels.argmax()] = confusion.sum(1)
-    print_table(names, {"network": confusion, f"all {names[pixels.argmax()]}": baseline})
+    if engine.is_main:
+        print_table(names, {"network": confusion, f"all {names[pixels.argmax()]}": baseline})
 
 
 def parameter_groups(model, lr, weight_decay):
@@ -243,7 +244,7 @@ def read_mask(path, legend):
     if len(picture.getbands()) == 1:  # grey levels, or places in a palette
         numbers = np.array(picture).astype(int)
     else:
-        numbers = np.where(colours % 0x010101 == 0, colours & 255, -1)
+        numbers = np.where(colours % 0x010101 == 0, colours & 255, -1)  # greys saved as RGB
     mask = np.full(colours.shape, -1)
     for value, label in legend.items():
         mask[colours == int(value[1:], 16) if "#" in value else numbers == int(value)] = label

@@ -56,11 +56,11 @@ def main(args):
     )
     before = engine.evaluate(val_loader)["loss"]
     after = engine.fit(train_loader, val_loader, steps=args.steps)["val/loss"][-1]
-    print(f"Held-out perplexity: {math.exp(before):.1f} before, {math.exp(after):.1f} after")
-
-    model.save_pretrained(engine.run_dir / "model")
-    tokenizer.save_pretrained(engine.run_dir / "model")
-    print(f"The model is in {engine.run_dir / 'model'}")
+    if engine.is_main:
+        print(f"Held-out perplexity: {math.exp(before):.1f} before, {math.exp(after):.1f} after")
+        model.save_pretrained(engine.run_dir / "model")
+        tokenizer.save_pretrained(engine.run_dir / "model")
+        print(f"The model is in {engine.run_dir / 'model'}")
 
 
 def step(model, batch):

@@ -60,8 +60,10 @@ def main(args):
     loader = DataLoader(train, args.batch_size, shuffle=True, collate_fn=patches)
     engine.fit(loader, steps=args.steps)
 
+    outputs = list(engine.predict([cases[path]["scan"][None] for path in held_out]))
+    if not engine.is_main:
+        return
     (folder := engine.run_dir / "predictions").mkdir()
-    outputs = engine.predict([cases[path]["scan"][None] for path in held_out])
     for path, (predicted,) in zip(held_out, outputs, strict=True):
         volume = nibabel.Nifti1Image(predicted.numpy(), nibabel.load(path).affine, dtype=np.int16)
         nibabel.save(volume, folder / f"{case_name(path)}.nii.gz")
