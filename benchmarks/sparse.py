@@ -27,7 +27,7 @@ def back_ends(data, repeats):
         "MinkowskiEngine": _passes("minkowski", batches),
         "built-in fp32": _passes("builtin", batches),
     }
-    if torch.cpu.get_capabilities().get("avx512_bf16"):
+    if torch.cpu._is_avx512_bf16_supported():
         contenders["built-in bf16"] = _passes("builtin", batches, bf16=True)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -13,11 +13,12 @@ from dpengine.kitti.arguments import add_commands
 INTRODUCTION = """\
 # API reference
 
-These names, arguments and flags keep working in every later release. Anything else is private.
-`scripts/api_reference.py` writes this page from the source, and a test keeps the two the same.
+These names, arguments and flags keep working in every later release. So does whatever else the
+manual names; the rest is private. `scripts/api_reference.py` writes this page from the source,
+and a test keeps the two the same.
 """
-WITH_ATTRIBUTES = (dpengine.Engine, dpengine.State, dpengine.DataParallel)
-UNLISTED = re.compile(r"_|on_|(load_)?state_dict|extra_repr|reset_parameters|set_epoch|record")
+WITH_ATTRIBUTES = (dpengine.Engine, dpengine.State, dpengine.DataParallel, sparse.SparseTensor)
+UNLISTED = re.compile(r"_|on_|(load_)?state_dict|extra_repr|reset_parameters|set_epoch|record|grid")
 
 
 def reference():
@@ -62,12 +63,14 @@ def _members(cls):
 
 def _attributes(cls):
     (function,) = ast.parse(textwrap.dedent(inspect.getsource(cls.__init__))).body
+    found = {}
     for statement, following in zip(function.body, [*function.body[1:], None], strict=True):
         text = getattr(following.value, "value", "") if isinstance(following, ast.Expr) else ""
         for node in ast.walk(statement):
             is_stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-            if is_stored and ast.unparse(node.value) == "self" and node.attr[0] != "_":
-                yield node.attr, _first_paragraph(text)
+            if is_stored and ast.unparse(node.value) == "self" and not UNLISTED.match(node.attr):
+                found.setdefault(node.attr, _first_paragraph(text))
+    return found.items()
 
 
 def _signature(function):

@@ -221,6 +221,8 @@ ROUTINE = {"all": 10**6, "data": 10**4, "stalled": 10**4, "reduce": 10**5, "yiel
     [
         ({}, None),
         ({"data": 400_000}, "loader 40% .* num_workers"),
+        ({"read_ahead": 400_000}, None),
+        ({"read_ahead": 400_000, "reduce": 1000}, "loader 41%"),
         ({"stalled": 300_000, "yielded": 9000}, "lock 30% .* torchrun"),
         ({"stalled": 300_000}, None),  # the step sleeps
         ({"stalled": 300_000, "yielded": 9000, "preempted": 5000}, None),  # the machine is busy

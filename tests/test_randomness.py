@@ -21,6 +21,7 @@ from tests.oracle import (
     engine_for,
     joined,
     labelled,
+    mlp,
     twins,
 )
 

@@ -70,7 +70,9 @@ def _totals(state: State) -> "Counter[str]":
 
 
 def _shares(spent: "Counter[str]") -> dict[str, float]:
-    data, stalled, reduce = (spent[x] / max(1, spent["all"]) for x in ("data", "stalled", "reduce"))
+    parts = ("data", "read_ahead", "stalled", "reduce")
+    data, ahead, stalled, reduce = (spent[part] / max(1, spent["all"]) for part in parts)
+    data += ahead * (reduce < 0.05)  # reading ahead is free while the GPUs still have work
     shares = {_LOADER: data} if data > 0.25 else {}
     # Threads that pass the lock around give up their cores all the time. A thread that sleeps does
     # so once, and on a busy machine it is made to. A long wait at the step's end is for the GPUs.

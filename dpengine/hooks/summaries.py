@@ -1,16 +1,17 @@
 """Histograms, pictures, clouds and text as TensorBoard's messages."""
 
+import io
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from tensorboardX import summary
 from tensorboardX.proto.summary_pb2 import Summary
 from torch import Tensor
 
 from dpengine.errors import UsageError
-from dpengine.hooks import png
 
 _LARGEST = 1e30  # TensorBoard keeps float32
 _MOST_POINTS = 50_000
@@ -37,8 +38,9 @@ def image(tag: str, picture: Any) -> Iterator[Any]:
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3) or not pixels.numel():
         raise UsageError(f"An image is (H, W), (3, H, W) or (H, W, 3), not {np.shape(picture)}.")
     height, width, _ = pixels.shape
-    encoded = png.encode(_as_bytes(pixels).expand(-1, -1, 3).numpy())
-    message = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=encoded)
+    Image.fromarray(_as_bytes(pixels).expand(-1, -1, 3).numpy()).save(file := io.BytesIO(), "PNG")
+    png = file.getvalue()
+    message = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=png)
     yield Summary(value=[Summary.Value(tag=tag, image=message)])
 
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from dpengine.parallel.generators import Generators, States, is_same_state
+from dpengine.parallel.generators import Generators, States
 from dpengine.parallel.team import Team
 from dpengine.training import loaders
+from dpengine.training.ahead import Ahead
 from dpengine.training.console import caution, plural, say
 
 _Group = tuple[list[Any], bool]
@@ -25,18 +26,18 @@ class Feed:
         self._batches: Iterator[Any] | None = None
         self._taken: _Group | None = None
         self._before_taking: States = []
-        self._ahead: _Group | Exception | None = None
-        self._drawn_ahead: dict[int, tuple[Any, Any]] = {}
-        """By generator that reading ahead drew from: its states before and after."""
+        self._ahead: Ahead[_Group] | None = None
         self._last_used: list[Any] = []
-        self._exhausted, self._is_exact = False, True
+        self._exhausted = False
         self._is_level = False  # whether the loader has given just the batches that were used
         self._at_epoch_start: dict[str, Any] | None = None
         self._resumed: dict[str, Any] | None = None
 
     def rewound(self, states: States) -> States:
         """The run's generators as before the unused batches were loaded, which a resume repeats."""
-        return self._before_taking if self._taken else self._without_draws_ahead(states)
+        if self._taken:
+            return self._before_taking
+        return self._ahead.rewound(states) if self._ahead else states
 
     def use(self, loader: Iterable[Any]) -> None:
         if loader is not self._loader:
@@ -49,33 +50,25 @@ class Feed:
             return [], True
         if self._taken is None:
             self._is_level = False
-            ahead, self._ahead = self._ahead, None
-            if isinstance(ahead, Exception):
-                self._drawn_ahead = {}
-                raise ahead
-            if self._batches is None:
+            if self._batches is None and not self._ahead:
                 self._batches = self._open(epoch)
-            self._before_taking = self._without_draws_ahead(self._generators.capture())
-            self._drawn_ahead = {}
-            self._taken = ahead or self._read(self.position, count)
+            self._before_taking = self.rewound(self._generators.capture())
+            ahead, self._ahead = self._ahead, None
+            self._taken = ahead.result() if ahead else self._read(self.position, count)
         return self._taken
 
     def read_ahead(self, count: int, prepare: Callable[[Any], Any]) -> None:
         """During a step, fetch the next one's batches. An error waits for that step."""
         assert self._taken is not None
         group, ends_epoch = self._taken
-        if ends_epoch or self._ahead or self._batches is None:
-            return
-        if not loaders.runs_ahead(self._loader):
-            return
-        before = self._generators.capture()
-        try:
-            batches, ends_epoch = self._read(self.position + len(group), count)
-            self._ahead = list(map(prepare, batches)), ends_epoch
-        except Exception as error:
-            self._ahead, self._batches = error, None
-        pairs = enumerate(zip(before, self._generators.capture(), strict=True))
-        self._drawn_ahead = {index: pair for index, pair in pairs if not is_same_state(*pair)}
+
+        def load() -> _Group:
+            batches, ended = self._read(self.position + len(group), count)
+            return list(map(prepare, batches)), ended
+
+        is_open = self._batches is not None and not ends_epoch
+        if is_open and not self._ahead and loaders.runs_ahead(self._loader):
+            self._ahead = Ahead(load, self._generators)
 
     def advance(self) -> None:
         """Count the batches last taken as used, once their step is complete."""
@@ -122,19 +115,6 @@ class Feed:
 
     def _close(self) -> None:
         self._batches = self._taken = self._ahead = None
-        self._drawn_ahead = {}
-
-    def _without_draws_ahead(self, states: States) -> States:
-        states = list(states)
-        for index, (before, after) in self._drawn_ahead.items():
-            if not is_same_state(states[index], after) and self._is_exact:
-                self._is_exact = False
-                caution(
-                    "A hook draws from the global generator that the loader's sampler draws from, "
-                    "so a resumed run will differ. Give one of them a generator of its own."
-                )
-            states[index] = before
-        return states
 
     def _open(self, epoch: int) -> Iterator[Any]:
         loader, resumed, self._resumed = self._loader, self._resumed, None

@@ -11,9 +11,8 @@ from dpengine.parallel.move import pinned
 from dpengine.parallel.thread_state import current_device
 from dpengine.training import memory
 from dpengine.training.accumulation import Request
-from dpengine.training.console import caution, plural, say
-from dpengine.training.exactness import departures
-from dpengine.training.gradients import Outcome
+from dpengine.training.commentary import Commentary
+from dpengine.training.console import plural
 from dpengine.training.loaders import is_one_shot, length_of
 from dpengine.training.run import Run
 from dpengine.training.signals import CutShort, Interruption, workers_may_be_signalled
@@ -37,7 +36,7 @@ class Fit:
         self._run, self._loader = run, loader
         self._epochs = math.inf if epochs is None else epochs
         self._steps = math.inf if steps is None else steps
-        self._said_why_in_turns = False
+        self._commentary = Commentary(run)
         self._steps_per_epoch: int | None = None
         self._total_steps = steps
         if (length := length_of(loader)) is not None:
@@ -69,7 +68,7 @@ class Fit:
         if not run.learner.model.training:
             run.learner.train()
         if not self.is_complete:
-            self._announce()
+            self._commentary.announce(self._steps_per_epoch)
         state = State(run, val_loader, self._steps_per_epoch, self._total_steps)
         replicas = run.executor.replicas
         with Interruption(run.team).deferred():
@@ -133,7 +132,7 @@ class Fit:
         run.executor.stopwatch.lap("reduce")
         with current_device(device):  # or pinning would start up GPU 0
             run.feed.read_ahead(run.batches_per_step, partial(pinned, device=device))
-        run.executor.stopwatch.lap("data")
+        run.executor.stopwatch.lap("read_ahead")
 
     def _step(self, batches: list[Any], state: State) -> None:
         run, stopwatch = self._run, self._run.executor.stopwatch
@@ -147,12 +146,9 @@ class Fit:
         request = Request((run.seed, run.step), state.loss_scale, state.wants_outputs, meanwhile)
         outcome = run.gradients.compute(batches, request)
         run.optimization.require_no_strays(run.executor.replicas.tensors)
-        self._comment_on(outcome)
-        state.values, state.outputs, state.grad_norm = (
-            outcome.values,
-            outcome.outputs,
-            outcome.grad_norm,
-        )
+        self._commentary.after(outcome)
+        state.values, state.outputs = outcome.values, outcome.outputs
+        state.grad_norm = outcome.grad_norm
         state.skipped = bool(outcome.not_finite or not outcome.counted)
         is_routine = outcome.overflowed and run.loss_scale.back_off()
         state.not_finite = [] if is_routine else outcome.not_finite
@@ -167,35 +163,3 @@ class Fit:
         state.log_all("train", state.values)
         run.hooks.call("on_step_end", state)
         state.batches, state.outputs = [], []
-
-    def _comment_on(self, outcome: Outcome) -> None:
-        run, executor = self._run, self._run.executor
-        for message in departures(executor, outcome):
-            executor.warn(message)
-        if not self._said_why_in_turns and len(executor.replicas.devices) > 1:
-            draws = "they draw from a random generator that they share" * run.gradients.habits.draws
-            if reason := executor.hazard(run.training_step) or draws:
-                self._said_why_in_turns = True
-                say(f"The replicas take turns: {reason}")
-
-    def _announce(self) -> None:
-        run, devices = self._run, self._run.executor.replicas.devices
-        batches = plural(run.batches_per_step, "batch", "es")
-        per_epoch, where = self._steps_per_epoch, ", ".join(map(str, devices))
-        if run.team.size > 1:
-            where = f"{run.team.width} devices of {run.team.size} processes (here: {where})"
-        say(
-            f"Training on {where} in {run.executor.precision.name}: "
-            f"{batches} a step{', split over the devices' if run.executor.split else ''}, "
-            f"{plural(per_epoch, 'step') if per_epoch else 'an unknown number of steps'} an epoch"
-        )
-        if not run.executor.split and run.batches_per_step < run.team.width:
-            say(f"With {batches} a step some devices are idle: raise it, or pass split=True")
-        if frozen := sum(not module.training for module in run.learner.model.modules()):
-            say(f"Left in eval mode: {plural(frozen, 'module')}. Call model.train() to change that")
-        if unclaimed := run.hooks.take_unclaimed():
-            caution(
-                f"This Engine lacks the hooks {unclaimed}. New checkpoints won't hold their state."
-            )
-        if run.directory:
-            say(f"Run folder: {run.directory}")
