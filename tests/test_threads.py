@@ -1,10 +1,15 @@
 """The replicas' threads."""
 
 import gc
+import os
+import signal
+import subprocess
+import sys
 import threading
 import time
 import weakref
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -173,3 +178,41 @@ def test_loader_workers_fork_beside_live_threads():
     loader = DataLoader(TensorDataset(*joined(labelled())), batch_size=10, num_workers=1)
     engine = engine_for(mlp().double(), loss=torch.nn.CrossEntropyLoss())
     assert len(engine.fit(loader, epochs=20)["train/loss"]) == 40
+
+
+SUSPENDS_ITSELF = """
+import os, signal, time, torch
+import dpengine as dp
+from dpengine.parallel import turns
+
+def step(model, batch):
+    if batch.isinf().any():
+        time.sleep(0.1)  # for the other replica to reach the layer
+        os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(0.1)
+    return model(batch.nan_to_num(posinf=1)).square().mean()
+
+batches = [torch.randn(4, 2) for _ in range(6)]
+batches[-1][0] = torch.inf
+watchdog = dp.hooks.Faults(stuck_after="3 s")
+engine = dp.Engine(
+    torch.nn.BatchNorm1d(2), "cpu,cpu", step=step, sync_bn=True, run_dir=False, hooks=[watchdog]
+)
+engine.fit(batches[:4])
+turns.MEETING_TIMEOUT_SECONDS = 3
+engine.fit(batches[4:])
+"""
+
+
+def test_time_spent_suspended_is_not_time_spent_stuck():
+    command, root = [sys.executable, "-c", SUSPENDS_ITSELF], Path(__file__).parents[1]
+    with subprocess.Popen(command, cwd=root, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+            time.sleep(3.5)
+            process.send_signal(signal.SIGCONT)
+            _, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert process.returncode == 0, errors
+    assert "after step 2" not in errors

@@ -13,6 +13,7 @@ from dpengine.training.state import State, backstage
 from dpengine.training.trigger import seconds_in
 
 _MOST_SAVED = 5
+_NAPS = 8
 
 
 class Faults:
@@ -75,12 +76,13 @@ class Faults:
         return f" Its batches and the weights are in {path}."
 
     def _watch(self, state: State, ended: threading.Event) -> None:
-        reported: object = None
-        while not ended.wait(self._stuck_after / 4):
-            since, stacks = backstage(state).busy_replicas(self._stuck_after)
-            if stacks and since != reported:
-                reported = since
-                for index, stack in stacks.items():
+        """Counts naps, since the clock also runs while the process is suspended."""
+        earlier, naps = None, 0
+        while not ended.wait(self._stuck_after / _NAPS):
+            crew = backstage(state).crew
+            earlier, naps = crew, naps + 1 if crew is earlier else 0
+            if crew and naps == _NAPS:
+                for index, stack in crew.stacks().items():
                     caution(
                         f"Replica {index} on {state.devices[index]} has been busy for over "
                         f"{self._stuck_after:g} s after step {state.step}, and is here:\n{stack}"

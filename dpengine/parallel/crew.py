@@ -73,7 +73,6 @@ class Crew:
         self._meetings: dict[Any, _Meeting] = {}
         self._threads: dict[int, int] = {}
         self._abandoned = False
-        self.started = time.perf_counter()
         self.seconds = [0.0] * size
         """Once the jobs have ended: for how long each ran, without its waits."""
         self._admit()
@@ -134,11 +133,13 @@ class Crew:
         return True
 
     def _await_turn(self, index: int, timeout: float | None = None) -> None:
-        started = time.monotonic()
+        waited = 0.0  # in naps, since the clock also runs while the process is suspended
         while index not in self._running and not self._abandoned:
-            if self._changed.wait(self._patience or timeout):
+            nap = self._patience or (timeout and timeout / 10)
+            if self._changed.wait(nap) or not nap:
                 continue
-            if timeout and time.monotonic() - started >= timeout:
+            waited += nap
+            if timeout and waited >= timeout:
                 stacks = "".join(self.stacks().values())
                 raise TimeoutError(
                     f"Replica {index} waited {timeout:g} s at a synced layer for a replica that "
@@ -169,17 +170,18 @@ class Solo(Crew):
     def __init__(self, on_turn: Callable[[int], None]) -> None:
         self.in_turns, self._on_turn = True, on_turn
         self._running, self._threads = set(), {}
-        self.started, self.seconds = time.perf_counter(), [0.0]
+        self.seconds = [0.0]
 
     def serve(self, index: int, job: Callable[[], T]) -> T:
         outer, _this_thread.seat = seat(), Seat(self, index)
         self._running, self._threads = {index}, {index: threading.get_ident()}
+        started = time.perf_counter()
         try:
             self._on_turn(index)
             return job()
         finally:
             _this_thread.seat, self._running = outer, set()
-            self.seconds[index] = time.perf_counter() - self.started
+            self.seconds[index] = time.perf_counter() - started
 
     def meet(self, index: int, key: Any, value: Any, combine: Callable[[dict[int, Any]], T]) -> T:
         return combine({index: value})

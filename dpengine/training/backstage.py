@@ -1,11 +1,11 @@
 """What the built-in hooks need of a fit and of each other, beyond the public `State`."""
 
-import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dpengine.parallel.crew import Crew
 from dpengine.training.run import Run
 
 
@@ -46,9 +46,7 @@ class Backstage:
         """How much of that a thread spent waiting, such as for the interpreter lock."""
         return self._workers.stalled_seconds
 
-    def busy_replicas(self, seconds: float) -> tuple[float | None, dict[int, str]]:
-        """If a pass has lasted this long: when it began, and the stacks of those still at it."""
-        crew = self._workers.crew
-        if crew is None or time.perf_counter() - crew.started < seconds:
-            return None, {}
-        return crew.started, crew.stacks()
+    @property
+    def crew(self) -> Crew | None:
+        """Of the forward or backward that is under way."""
+        return self._workers.crew
