@@ -95,6 +95,5 @@ def _point_logits(model: nn.Module, batch: Views) -> tuple[Tensor, Batch]:
 
     if isinstance(batch, Mapping):
         return of_points(batch), batch
-    return torch.stack([of_points(view).log_softmax(dim=1) for view in batch]).logsumexp(0), batch[
-        0
-    ]
+    views = torch.stack([of_points(view).log_softmax(dim=1) for view in batch])
+    return views.logsumexp(dim=0), batch[0]
