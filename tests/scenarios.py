@@ -162,7 +162,9 @@ def exported(devices):
 def sparse_gradients(devices):
     model = built(lambda: nn.Sequential(nn.Embedding(3, 5, sparse=True), mlp()))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    return trained(devices, model, [(y, y) for _, y in labelled()], optimizer=optimizer)
+    result = trained(devices, model, [(y, y) for _, y in labelled()], optimizer=optimizer)
+    assert not torch._utils._sparse_tensors_to_validate  # or every step's would be kept
+    return result
 
 
 def whole_batch(devices):

@@ -160,10 +160,17 @@ class _Pickler(pickle.Pickler):
         if not isinstance(value, Tensor):
             return NotImplemented
         value = value.detach().cpu()
+        if value.is_sparse:  # unpickled torch's way, it is kept until the next `torch.load`
+            return _sparse, (value._indices(), value._values(), tuple(value.shape))
         if value.layout != torch.strided or not value.numel():
             return value.clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         flat = value.flatten().clone(memory_format=torch.contiguous_format)
         return _tensor, (flat.view(torch.uint8).numpy().tobytes(), value.dtype, tuple(value.shape))
+
+
+def _sparse(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    with torch.sparse.check_sparse_tensor_invariants():
+        return torch.sparse_coo_tensor(indices, values, shape)
 
 
 def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
