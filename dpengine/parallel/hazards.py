@@ -41,6 +41,16 @@ def is_compiled(function: object) -> bool:
     return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
 
 
+def prepare_compiler() -> None:
+    """Call it on a thread that outlives those that will compile.
+
+    Without a GPU, older torches give the whole process a stand-in for CUDA that belongs to the
+    first thread to compile. Once that thread has ended, the next compilation crashes.
+    """
+    if torch.__version__ < "2.13" and not torch.cuda.is_available():
+        torch._C._ensureCUDADeviceGuardSet()
+
+
 def _python_modules(survey: Survey) -> list[nn.Module]:
     return [module for module in survey.modules if not isinstance(module, ScriptModule)]
 

@@ -101,6 +101,8 @@ class Executor:
     ) -> Iterator[Round]:
         """`place` fixes the shards' random numbers. It ends with the number of the first."""
         replicas, hazard = self.replicas, self.hazard(step)
+        if hazard == hazards.COMPILED:
+            hazards.prepare_compiler()
         own = [index for index, shard in enumerate(shards) if shard.process == self.team.rank]
         seeds = [derive_seed([*place[:-1], place[-1] + index]) for index in own]
         turns = Turns(
