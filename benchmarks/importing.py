@@ -1,5 +1,6 @@
 """What `import dpengine` adds to importing torch."""
 
+import os
 import subprocess
 import sys
 
@@ -11,8 +12,11 @@ PROGRAM = (
 
 
 def importing(setup):
+    """From compiled files, as pip leaves them. The pass that isn't counted writes those."""
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+
     def measure():
-        return float(subprocess.check_output([sys.executable, "-c", PROGRAM]))
+        return float(subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment))
 
     (times,) = readings([measure], setup.repeats)
     yield "seconds to import dpengine after torch", summary(times, 3)

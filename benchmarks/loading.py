@@ -2,9 +2,11 @@
 
 import os
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr
 from dataclasses import replace
 from io import StringIO
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
@@ -23,7 +25,9 @@ def loading(data, repeats):
     with tempfile.TemporaryDirectory() as folder:
         tree = _whole_tree(data, Path(folder))
         yield from _finding(tree, repeats)
-        yield from _evaluation_memory(tree)
+        # In a new process, whose heap holds nothing from other benchmarks.
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            yield process.submit(_evaluation_memory, tree).result()
 
 
 def _samples(data, repeats, count=40):
@@ -83,7 +87,7 @@ def _evaluation_memory(tree, early=40, late=200):
     with redirect_stderr(StringIO()):
         dp.Engine(recipe.model(), ["cpu"], run_dir=False).evaluate(batches(), kitti.scoring_step)
     peaks = [max(pages[:n]) * os.sysconf("SC_PAGE_SIZE") / 1e6 for n in (early, late)]
-    yield (
+    return (
         f"evaluation: most resident MB in {early} scans and in {late}",
         "{:.0f}, {:.0f}".format(*peaks),
     )
