@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 FREE := .venv-free-threaded
+NEED_SAFETENSORS := --ignore tests/test_examples.py -k "not language_model and not model_output and not safetensors"
 SYNTHETIC := runs/synthetic-scans
 
 # make demo [DATA=DIR] [DEVICES=0,1] [STEPS=N]
@@ -44,8 +45,7 @@ bench: $(INSTALLED)
 
 # Without PYTHON_GIL=0, importing Triton would turn the lock back on.
 test-free-threaded: $(FREE)/.installed
-	PYTHON_GIL=0 $(call pytest,$(FREE)/bin) \
-		-k "not language_model and not safetensors" --ignore tests/test_examples.py
+	PYTHON_GIL=0 PYTEST_ADDOPTS='$(NEED_SAFETENSORS)' $(call pytest,$(FREE)/bin)
 
 bench-free-threaded: $(FREE)/.installed
 	PYTHON_GIL=0 $(FREE)/bin/python $(BENCH) --only $(or $(ONLY),launch-bound)
@@ -54,7 +54,7 @@ $(FREE)/.installed: setup.cfg constraints.txt
 	scripts/free-threaded-env.sh $(FREE)
 	$(FREE)/bin/python -m pip install -q -c constraints.txt -e ".[test]"
 	# Its reader can do without grpcio, which has no wheels for this Python.
-	$(FREE)/bin/python -m pip install -q --no-deps tensorboard absl-py
+	$(FREE)/bin/python -m pip install -q --no-deps tensorboard absl-py markdown werkzeug
 	touch $@
 
 # The oldest torch that is supported, and the newest that is known. Each takes several GB.

@@ -2,6 +2,7 @@
 # Build the last commit's wheel and source archive. Then install it, as a wheel and from a git URL,
 # in a new environment outside the checkout, and train there.
 set -euo pipefail
+unset PYTHONDONTWRITEBYTECODE  # setuptools warns of it
 python=$(realpath -s "$1")
 checkout=$(git rev-parse --show-toplevel)
 work=$(mktemp -d)

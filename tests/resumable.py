@@ -1,6 +1,7 @@
 """A short run with all that makes resuming hard. As a program, it runs legs in new processes."""
 
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -93,6 +94,8 @@ def leg(run_dir, stop_at=None, kill_after=None, workers=0):
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
+        for worker in multiprocessing.active_children():  # as an ordinary exit does
+            worker.kill()
         os._exit(status)
 
 

@@ -311,7 +311,7 @@ class PlainRecurrent(Recurrent):
         return self.head(self.lstm(x.unsqueeze(2))[0][:, -1])
 
 
-scripting = pytest.mark.filterwarnings(r"ignore:`torch\.jit\..*` is deprecated")
+scripting = pytest.mark.filterwarnings(r"ignore:`torch\.jit\..*` is (deprecated|not supported)")
 
 
 @scripting

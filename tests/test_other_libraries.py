@@ -9,7 +9,7 @@ import dpengine as dp
 from tests.oracle import assert_close, assert_same_weights, engine_for, groups, plain_loop, twins
 
 # torch_geometric still scripts some of its functions when it is imported.
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is (deprecated|not supported)")
 
 
 def language_model():

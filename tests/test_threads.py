@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
 import weakref
@@ -155,6 +156,9 @@ def test_activations_are_released_without_the_garbage_collector(fail):
             engine.fit(labelled())
         except ZeroDivisionError:
             assert fail
+        # Free-threaded Python frees an object only when the thread that made it next runs.
+        if fail and sysconfig.get_config_var("Py_GIL_DISABLED"):
+            engine.evaluate(labelled(), lambda model, batch: model(batch[0]).mean())
         assert {ref() for ref in activations} == {None}
     finally:
         gc.enable()
