@@ -164,6 +164,30 @@ def test_activations_are_released_without_the_garbage_collector(fail):
         gc.enable()
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_no_tensor_waits_for_the_garbage_collector(replicas):
+    def step(model, batch):
+        logits = model(batch[0])
+        whole = dp.WholeBatch(torch.nn.functional.cross_entropy)(logits, batch[1])
+        return {"loss": whole + logits.square().mean(), "sizes": dp.Sum(logits.sum(0))}
+
+    class Probe:
+        def on_epoch_end(self, state):
+            gc.collect()
+            gc.set_debug(gc.DEBUG_SAVEALL)  # the first epoch's imports have garbage of their own
+
+    model = torch.nn.Sequential(*mlp(), torch.nn.BatchNorm1d(3)).double()
+    hooks = [dp.hooks.Checkpoint("1 step"), dp.hooks.WeightAverage(), Probe()]
+    options = {"step": step, "sync_bn": True, "run_dir": "run", "hooks": hooks}
+    engine = engine_for(model, ["cpu"] * replicas, **options)
+    try:
+        engine.fit(labelled([5, 7, 4, 6]), labelled([3, 4]), epochs=3)
+        assert not [x.shape for x in gc.garbage if issubclass(type(x), torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
 def test_threads_end_with_their_engine():
     before = set(threading.enumerate())
     engine = engine_for(mlp().double(), ["cpu"] * 3, loss=torch.nn.CrossEntropyLoss())

@@ -27,21 +27,20 @@ class DamagedError(UsageError):
 
 def on_host(contents: Any) -> Any:
     """A copy in host memory that later steps don't change. Tied weights stay tied."""
-    copies: dict[object, Tensor] = {}
+    return _copied(contents, {})
 
-    def own(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            if (key := _identity(value)) not in copies:
-                copies[key] = value.detach().to("cpu", copy=True)
-            return copies[key]
-        if _CONSTANTS.issuperset(map(type, value if type(value) is tuple else [value])):
-            return value
-        if (inner := entries(value)) is not None:
-            return rebuild(value, {name: own(item) for name, item in inner.items()})
-        # A schedule written with numpy makes learning rates that a weights-only load refuses.
-        return value.item() if isinstance(value, np.generic) else copy.deepcopy(value)
 
-    return own(contents)
+def _copied(value: Any, copies: dict[object, Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        if (key := _identity(value)) not in copies:
+            copies[key] = value.detach().to("cpu", copy=True)
+        return copies[key]
+    if _CONSTANTS.issuperset(map(type, value if type(value) is tuple else [value])):
+        return value
+    if (inner := entries(value)) is not None:
+        return rebuild(value, {name: _copied(item, copies) for name, item in inner.items()})
+    # A schedule written with numpy makes learning rates that a weights-only load refuses.
+    return value.item() if isinstance(value, np.generic) else copy.deepcopy(value)
 
 
 def write(path: Path, contents: Any) -> None:

@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -103,16 +104,17 @@ class Gathering:
         ]
 
     def _cut(self, part: Deferred, replica: int, scale: float) -> Deferred:
-        def cut(value: Any) -> Any:
-            if isinstance(value, Marker):
-                value = copy.copy(value)
-                value.value = map_leaves(cut, value.value)
-            elif isinstance(value, Tensor) and value.requires_grad:
-                self._cuts[replica].append((value, value.detach().requires_grad_(), scale))
-                return self._cuts[replica][-1][1]
-            return value
-
+        cut = partial(self._cut_leaf, replica, scale)
         return replace(part, args=map_leaves(cut, part.args), kwargs=map_leaves(cut, part.kwargs))
+
+    def _cut_leaf(self, replica: int, scale: float, value: Any) -> Any:
+        if isinstance(value, Marker):
+            value = copy.copy(value)
+            value.value = map_leaves(partial(self._cut_leaf, replica, scale), value.value)
+        elif isinstance(value, Tensor) and value.requires_grad:
+            self._cuts[replica].append((value, value.detach().requires_grad_(), scale))
+            return self._cuts[replica][-1][1]
+        return value
 
 
 def _portable(term: Term) -> Term:
