@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import dpengine as dp
 from dpengine import sparse
-from dpengine.sparse import convolution, memory, route
+from dpengine.sparse import convolution, memory, onednn, route
 from tests.oracle import (
     assert_close,
     assert_same_weights,
@@ -108,6 +108,21 @@ def test_transposed_convolution_is_conv_transpose3d_on_the_finer_cells():
     full = F.conv_transpose3d(dense(coarse), dense_kernel(layer, (3, 4, 2, 1, 0)), stride=2)
     assert torch.equal(y.C, x.C)
     assert_same_function(y.F, full.movedim(1, 4)[cells(y)], [coarse.F, layer.kernel])
+
+
+@every_path
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("by_onednn", [False, True])
+def test_fp32_agrees_with_float64_on_any_processor(by_onednn, monkeypatch):
+    def results(dtype):
+        features = x.F.detach().to(dtype).requires_grad_()
+        output = layer.to(dtype)(sparse.SparseTensor(features, x.C)).F
+        return [output, *torch.autograd.grad(output.square().mean(), [features, layer.kernel])]
+
+    monkeypatch.setattr(onednn, "_is_amd_with_avx512", lambda: by_onednn)
+    layer, x = sparse.Convolution(2, 3, 3), two_clouds()
+    for actual, expected in zip(results(torch.float32), results(torch.float64), strict=True):
+        assert (actual - expected).abs().max() < 1e-5 * expected.abs().max()
 
 
 @every_path

@@ -5,12 +5,13 @@ With `partners`, a row of zeros and then one for each target: for each offset, t
 pairs of the outer product of partner and source.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from dpengine.sparse import onednn
 from dpengine.sparse.memory import scratch
 from dpengine.sparse.route import BLOCK, Route, Shape, blocks_for
 
@@ -18,6 +19,7 @@ Results = tuple[Tensor | None, Tensor | None]
 
 _PIECE_BLOCKS = (*range(1, 17), 24, 32)
 """Few enough sizes for all the layers of a large model to fit in oneDNN's cache."""
+_TORCH_PRODUCTS: tuple[Callable[..., object], Callable[..., object]] = (torch.mm, Tensor.addmm_)
 
 
 def result_width(kernel: Tensor | None, partners: Tensor | None) -> int:
@@ -53,7 +55,9 @@ def run_by_run(
     route: Route, rows: Tensor, kernel: Tensor | None, partners: Tensor | None
 ) -> Results:
     """For wide layers on a CPU: no copies of the kernel, and gathered rows stay in the cache."""
-    pieces = list(_pieces(route.shape, in_few_sizes=rows.itemsize == 2))
+    by_onednn = onednn.is_faster_for(rows)
+    pieces = list(_pieces(route.shape, in_few_sizes=by_onednn or rows.itemsize == 2))
+    multiply, add_product = (onednn.multiply, onednn.add_product) if by_onednn else _TORCH_PRODUCTS
     sizes, outer = [size for _, size in pieces], None
     if kernel is not None:
         products = scratch(rows, len(route.sources) * kernel.shape[2]).view(-1, kernel.shape[2])
@@ -66,16 +70,16 @@ def run_by_run(
         if offset is not None:
             gathered = rows.index_select(0, sources[piece])
             if kernel is not None:
-                torch.mm(gathered, matrices[offset], out=places[piece])
+                multiply(gathered, matrices[offset], out=places[piece])
             if partners is not None:
-                totals[offset].addmm_(partners.index_select(0, targets[piece]).T, gathered)
+                add_product(totals[offset], partners.index_select(0, targets[piece]).T, gathered)
     return None if kernel is None else route.add_up(products), outer
 
 
 def _pieces(shape: Shape, in_few_sizes: bool) -> Iterator[tuple[int | None, int]]:
     """Stretches of slots, as their offset and their length. Padding to skip has no offset.
 
-    Half precision needs few sizes, because oneDNN compiles code for each new one.
+    oneDNN, which also does half precision, needs few sizes: it compiles code for each new one.
     """
     offsets = range(shape.volume)[:: -1 if shape.is_mirrored else 1]
     for tile in shape.runs:

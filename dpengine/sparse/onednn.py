@@ -1,0 +1,32 @@
+"""Matrix products in fp32 by oneDNN, where torch's usual MKL leaves the widest registers unused."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+
+def is_faster_for(rows: Tensor) -> bool:
+    """By the kind of processor and not by a trial, so that a machine always rounds alike."""
+    is_allowed = bool(torch.backends.mkldnn.enabled)
+    return rows.dtype == torch.float32 and is_allowed and _is_amd_with_avx512()
+
+
+def multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+    out.copy_(_product(left, right))
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    total.add_(_product(left, right))
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return product
+
+
+@cache
+def _is_amd_with_avx512() -> bool:
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and has_avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
