@@ -2,10 +2,14 @@
 
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
+from statistics import median
 
 from benchmarks import contenders, workloads
 from benchmarks.processes import ddp, team
 from benchmarks.timing import readings, speedup, summary
+
+LAUNCHES = 3
 
 
 def sparse(setup):
@@ -19,10 +23,8 @@ def processes(setup):
         yield "a process for each device", "not measured: needs two distinct devices"
         return
     for workload in (workloads.COMPUTE_BOUND, workloads.PARAMETER_HEAVY, workloads.LAUNCH_BOUND):
-        with ExitStack() as stack:
-            makes = [partial(make, workload, devices) for make in (ddp, _engine_in_group)]
-            teams = [stack.enter_context(team(make, devices)) for make in makes]
-            theirs, ours = readings(teams, setup.repeats)
+        peers = [(partial(make, workload, devices), devices) for make in (ddp, _engine_in_group)]
+        (theirs, ours), _ = _in_turn(peers, setup.repeats)
         yield f"{workload.name}, a process for each device: speed over DDP's", speedup(ours, theirs)
 
 
@@ -31,21 +33,32 @@ def compare(workload, setup, synced=False):
     if not _are_several(devices):
         yield f"{name}: speed over DDP's", "not measured: needs two distinct devices"
         return
-    makes = [
-        partial(_engine, workload, devices, sync_bn) for sync_bn in (False, True)[: 1 + synced]
-    ]
-    with ExitStack() as stack:
-        theirs = stack.enter_context(team(partial(ddp, workload, devices), devices))
-        ours = [stack.enter_context(team(make, devices[:1])) for make in makes]
-        ddp_times, times, *synced_times = readings([theirs, *ours], setup.repeats)
-        memory = ours[0].peak_megabytes(), theirs.peak_megabytes()
+    peers = [(partial(ddp, workload, devices), devices)]
+    for sync_bn in (False, True)[: 1 + synced]:
+        peers.append((partial(_engine, workload, devices, sync_bn), devices[:1]))
+    (ddp_times, times, *synced_times), (ddp_peak, peak, *_) = _in_turn(peers, setup.repeats)
     yield f"{name}: ms a step, DDP", summary([1000 * t for t in ddp_times], 1)
     yield f"{name}: ms a step, dpengine", summary([1000 * t for t in times], 1)
     yield f"{name}: speed over DDP's", speedup(times, ddp_times)
     for each in synced_times:
         yield f"{name}: speed with synced BatchNorm over without", speedup(each, times)
-    megabytes = f"({memory[0]:.0f} MB over {memory[1]:.0f})"
-    yield f"{name}: peak host memory over DDP's", f"{memory[0] / memory[1]:.2f} {megabytes}"
+    megabytes = f"({peak:.0f} MB over {ddp_peak:.0f})"
+    yield f"{name}: peak host memory over DDP's", f"{peak / ddp_peak:.2f} {megabytes}"
+
+
+def _in_turn(peers, repeats):
+    """Each team's times and peak memory, over several launches.
+
+    How often a process faults on fresh pages differs from one launch to the next, and then lasts.
+    """
+    times, peaks = [], []
+    for _ in range(LAUNCHES):
+        with ExitStack() as stack:
+            teams = [stack.enter_context(team(*peer)) for peer in peers]
+            times.append(readings(teams, repeats))
+            peaks.append([each.peak_megabytes() for each in teams])
+    pooled = [list(chain(*own)) for own in zip(*times, strict=True)]
+    return pooled, list(map(median, zip(*peaks, strict=True)))
 
 
 def _engine(workload, devices, sync_bn, rank):
