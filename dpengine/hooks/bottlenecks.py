@@ -20,8 +20,9 @@ _LOADER = (
     "do less for each sample."
 )
 _LOCK = (
-    "The replicas wait for Python's interpreter lock {:.0%} of the time. Use larger batches, "
-    "free-threaded Python, or one process for each device: start this same script with torchrun."
+    "The replicas wait for Python's interpreter lock {:.0%} of the time. Use larger batches or "
+    "free-threaded Python. With many devices, start this same script with torchrun, one process "
+    "for each."
 )
 
 

@@ -61,15 +61,8 @@ class TensorBoard:
         self._close_step(state)
         if not self._is_introduced:
             self._is_introduced = True
-            self._write(
-                state,
-                "text",
-                {
-                    "configuration": json.dumps(
-                        state.config, indent=2, ensure_ascii=False, default=str
-                    )
-                },
-            )
+            text = json.dumps(state.config, indent=2, ensure_ascii=False, default=str)
+            self._write(state, "text", {"configuration": text})
         if self._histograms and self._histograms.after_step(state.step):
             self._write_histograms(state)
 

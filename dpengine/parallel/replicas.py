@@ -161,9 +161,8 @@ class Replicas(Generic[M]):
         self.trainable = [list(compress(row, may_train)) for row in [survey.tensors, *rows]]
         self.summing = Summing(self.trainable)
         on_cpu = len(self.devices) > 1 and set(self.devices) == {CPU}
-        self._has_many_weights = on_cpu and len(survey.tensors) >= _WORTH_A_THREAD * len(
-            self.devices
-        )
+        weights_each = len(survey.tensors) / len(self.devices)
+        self._has_many_weights = on_cpu and weights_each >= _WORTH_A_THREAD
         in_lists = [[x, *(mirror.copy_of(x) for mirror in mirrors)] for x in survey.modules]
         self.norms = layers_of(self.modules, in_lists)
         self.buffer_holders = [x for x in self.master.modules() if x._buffers]
