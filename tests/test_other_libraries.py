@@ -8,8 +8,11 @@ from torch.nn import functional as F
 import dpengine as dp
 from tests.oracle import assert_close, assert_same_weights, engine_for, groups, plain_loop, twins
 
-# torch_geometric still scripts some of its functions when it is imported.
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is (deprecated|not supported)")
+# torch_geometric still scripts some of its functions, and reads annotations in an old way.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:`torch.jit.script` is (deprecated|not supported)",
+    "ignore:Failing to pass a value to the 'type_params'",
+)
 
 
 def language_model():

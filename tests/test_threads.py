@@ -164,6 +164,15 @@ def test_activations_are_released_without_the_garbage_collector(fail):
         gc.enable()
 
 
+def held_by_cycles(garbage):
+    """Free-threaded Python's garbage also lists what only waited for the thread that made it."""
+    while True:
+        held = {id(x) for x in gc.get_referents(*garbage)}
+        if len(rest := [x for x in garbage if id(x) in held]) == len(garbage):
+            return rest
+        garbage = rest
+
+
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_no_tensor_waits_for_the_garbage_collector(replicas):
     def step(model, batch):
@@ -182,7 +191,7 @@ def test_no_tensor_waits_for_the_garbage_collector(replicas):
     engine = engine_for(model, ["cpu"] * replicas, **options)
     try:
         engine.fit(labelled([5, 7, 4, 6]), labelled([3, 4]), epochs=3)
-        assert not [x.shape for x in gc.garbage if issubclass(type(x), torch.Tensor)]
+        assert not [x for x in held_by_cycles(gc.garbage) if issubclass(type(x), torch.Tensor)]
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
