@@ -1,6 +1,7 @@
 """Tests that take the `devices` fixture run on CPU replicas, on GPUs and on simulated devices."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,11 @@ def pytest_generate_tests(metafunc):
         simulated = ["sim-as-cuda", "sim"] if is_basic else ["sim-as-cuda"]
         kinds = simulated if metafunc.config.getoption("simulated") else real
         metafunc.parametrize("devices", kinds, indirect=True)
+
+
+def pytest_sessionstart():
+    # A shell's background job starts with Ctrl-C ignored, and the tests that send it would wait.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
