@@ -16,8 +16,8 @@ _RELOCKED = (
     "the speed of free-threaded Python, start it with PYTHON_GIL=0 in the environment."
 )
 _LOADER = (
-    "Training waits for the loader {:.0%} of the time. Give the DataLoader more num_workers, or "
-    "do less for each sample."
+    "Training waits for the loader {:.0%} of the time. If there are free cores, give the "
+    "DataLoader more num_workers. Otherwise do less for each sample."
 )
 _LOCK = (
     "The replicas wait for Python's interpreter lock {:.0%} of the time. Use larger batches or "
