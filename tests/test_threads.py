@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -191,6 +192,62 @@ def test_no_tensor_waits_for_the_garbage_collector(replicas):
     engine = engine_for(model, ["cpu"] * replicas, **options)
     try:
         engine.fit(labelled([5, 7, 4, 6]), labelled([3, 4]), epochs=3)
+        assert not [x for x in held_by_cycles(gc.garbage) if issubclass(type(x), torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
+def every_hook():
+    hooks = dp.hooks
+    return [
+        hooks.BatchNormMomentum(lambda step: 0.1),
+        hooks.EarlyStopping(),
+        hooks.LocalSGD(),
+        hooks.Mirror(Path("mirror").absolute().as_uri()),
+        hooks.ReleaseCache("1 step"),
+        hooks.TensorBoard(histograms="1 step", hyperparameters=True),
+        hooks.WeightAverage(),
+    ]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("ending", ["finished", "failed", "interrupted", "inference", "check"])
+def test_a_model_goes_with_its_engine_without_the_garbage_collector(replicas, ending):
+    """Or the next trial of a sweep would find the devices' memory taken."""
+
+    class Ender:
+        def on_step_end(self, state):
+            if ending == "interrupted" and state.step == 3:
+                signal.raise_signal(signal.SIGINT)
+
+    def step(model, batch):
+        if ending == "failed" and len(batch[0]) == 6:
+            raise ZeroDivisionError
+        return cross_entropy(model, [batch])
+
+    def trial(run_dir):
+        model = torch.nn.Sequential(*mlp(), torch.nn.BatchNorm1d(3)).double()
+        options = {"step": step, "sync_bn": True, "hooks": [*every_hook(), Ender()]}
+        engine = dp.Engine(model, ["cpu"] * replicas, run_dir=run_dir, **options)
+        batches = labelled([5, 7, 4, 6])
+        if ending == "inference":
+            engine.evaluate(batches)
+            next(engine.predict(batches))
+        elif ending == "check":
+            engine.check(batches)
+        else:
+            errors = {"failed": ZeroDivisionError, "interrupted": KeyboardInterrupt}
+            with pytest.raises(errors[ending]) if ending in errors else nullcontext():
+                engine.fit(batches, labelled([3, 4]), epochs=2)
+        shutil.rmtree("mirror", ignore_errors=True)
+
+    trial("first")  # imports have garbage of their own
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        trial("second")
+        gc.collect()
         assert not [x for x in held_by_cycles(gc.garbage) if issubclass(type(x), torch.Tensor)]
     finally:
         gc.set_debug(0)

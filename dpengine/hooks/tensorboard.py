@@ -55,9 +55,9 @@ class TensorBoard:
             scalars["vitals/grad_norm"] = state.grad_norm
         if state.loss_scale != 1:
             scalars["vitals/loss_scale"] = state.loss_scale
-        self._vitals.count_step()
+        self._vitals.count_step(state)
         if self._vitals.age >= _VITALS_SECONDS:
-            scalars |= self._vitals.read()
+            scalars |= self._vitals.read(state)
         self._close_step(state)
         if not self._is_introduced:
             self._is_introduced = True
@@ -71,7 +71,7 @@ class TensorBoard:
             self._write_histograms(state)
 
     def on_fit_end(self, state: State) -> None:
-        if self._file and (vitals := self._vitals.read()):
+        if self._file and (vitals := self._vitals.read(state)):
             self._file.add_scalars(vitals, state.step)
         if self._file and self._hyperparameters:
             state.cleanup.callback(self._write_hyperparameters, state)  # after the last validation

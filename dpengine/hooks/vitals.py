@@ -17,24 +17,23 @@ class Vitals:
     """
 
     def __init__(self, state: State) -> None:
-        self._state = state
-        self._restart()
+        self._restart(state)
 
     @property
     def age(self) -> float:
         return time.perf_counter() - self._since
 
-    def count_step(self) -> None:
+    def count_step(self, state: State) -> None:
         self._steps += 1
-        self._batches += backstage(self._state).batches_taken
+        self._batches += backstage(state).batches_taken
 
-    def read(self) -> dict[str, float]:
-        readings = dict(self._readings()) if self._steps else {}
-        self._restart()
+    def read(self, state: State) -> dict[str, float]:
+        readings = dict(self._readings(state)) if self._steps else {}
+        self._restart(state)
         return readings
 
-    def _readings(self) -> Iterator[tuple[str, float]]:
-        state, seconds = self._state, self.age
+    def _readings(self, state: State) -> Iterator[tuple[str, float]]:
+        seconds = self.age
         yield "vitals/steps_per_s", self._steps / seconds
         yield "vitals/batches_per_s", self._batches / seconds
         for activity, total in backstage(state).seconds.items():
@@ -47,10 +46,10 @@ class Vitals:
             if (used := _peak_memory(device)) is not None:
                 yield f"workload/mb_{str(device).replace(':', '_')}", used / 1e6
 
-    def _restart(self) -> None:
+    def _restart(self, state: State) -> None:
         self._since, self._steps, self._batches = time.perf_counter(), 0, 0
-        self._seconds = dict(backstage(self._state).seconds)
-        self._replica_seconds = backstage(self._state).replica_seconds
+        self._seconds = dict(backstage(state).seconds)
+        self._replica_seconds = backstage(state).replica_seconds
 
 
 def _load(device: torch.device, thread_load: float) -> float:

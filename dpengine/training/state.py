@@ -66,6 +66,9 @@ class State:
         self.cleanup = ExitStack()
         """Unwound when `fit` ends, by an error too: the place to close files."""
         self._listeners: list[Callable[[str, Mapping[str, Any]], None]] = []
+        # These hold the state. In a cycle, the model's memory would wait for a garbage collection.
+        self.cleanup.callback(self._listeners.clear)
+        self.cleanup.callback(self._backstage.while_evaluating.clear)
 
     @property
     def step(self) -> int:
@@ -111,7 +114,7 @@ class State:
         self._tell("text", {tag: text})
 
     def listen(self, listener: Callable[[str, Mapping[str, Any]], None]) -> None:
-        """Have `listener(kind, values by tag)` called for everything that is logged from now on.
+        """Have `listener(kind, values by tag)` called for everything that is logged in the rest of the fit.
 
         The kinds are "scalars", "image", "points", "histogram" and "text".
         """
