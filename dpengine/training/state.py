@@ -114,7 +114,7 @@ class State:
         self._tell("text", {tag: text})
 
     def listen(self, listener: Callable[[str, Mapping[str, Any]], None]) -> None:
-        """Have `listener(kind, values by tag)` called for everything that is logged in the rest of the fit.
+        """Call `listener(kind, values by tag)` for all that is logged in the rest of the fit.
 
         The kinds are "scalars", "image", "points", "histogram" and "text".
         """
