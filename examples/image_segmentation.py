@@ -8,6 +8,7 @@ which an image and its mask share a name. Without --data it trains on synthetic 
 
 import argparse
 import math
+import os
 import random
 import re
 import sys
@@ -257,7 +258,9 @@ def read_mask(path, legend):
     return torch.tensor(mask, dtype=torch.uint8)
 
 
-def write_shapes(root=Path("runs/synthetic-shapes")):
+def write_shapes():
+    # Under torchrun, no process may read what another is still writing.
+    root = Path("runs/synthetic-shapes" + os.getenv("RANK", ""))
     rng = np.random.default_rng(0)
     for number in range(80):
         mask = Image.new("L", (96, 96))

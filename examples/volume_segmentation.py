@@ -7,6 +7,7 @@ fourth axis holds channels. Every fifth scan is held out. Without --data the sca
 """
 
 import argparse
+import os
 import random
 import re
 import sys
@@ -162,8 +163,10 @@ def read_volume(path):
     return voxels.reshape(*voxels.shape[:3], -1).movedim(-1, 0), volume.affine
 
 
-def write_volumes(root=Path("runs/synthetic-volumes")):
+def write_volumes():
     """Noisy scans of a ball with a brighter core."""
+    # Under torchrun, no process may read what another is still writing.
+    root = Path("runs/synthetic-volumes" + os.getenv("RANK", ""))
     rng, grid = np.random.default_rng(0), np.moveaxis(np.indices((32, 30, 28)), 0, -1)
     for number in range(10):
         distance = np.linalg.norm(grid - rng.uniform(10, 20, 3), axis=-1) / rng.uniform(7, 10)

@@ -5,7 +5,6 @@ As a program, it runs them all in each of some layouts of processes, and saves w
 
 import os
 import signal
-import socket
 import sys
 import time
 import warnings
@@ -20,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 import dpengine as dp
 from dpengine.distributed import joining
+from tests.launching import free_port
 from tests.oracle import engine_for, labelled, mlp
 
 LAYOUTS = {"2x2": (2, 2), "3x1": (1, 1, 1), "1+2": (1, 2)}
@@ -383,12 +383,6 @@ def deserted(devices):
 
 OTHERS = [loading, augmenting, sharded_by_sampler, uneven_ends, mistakes, local_sgd]
 OTHERS += [written_weights, sharded_with_generators, signalled, resumed, deserted]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def run_process(layout, index, port):

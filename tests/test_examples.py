@@ -21,6 +21,7 @@ import dpengine as dp
 from examples import classification, distillation
 from examples import image_segmentation as images
 from examples import volume_segmentation as volumes
+from tests.launching import torchrun
 
 NOTEBOOK = Path(__file__).parents[1] / "examples" / "interrupt_and_continue.ipynb"
 TWO = ["cpu", "cpu"]
@@ -444,6 +445,37 @@ def test_distillation_reads_arrays_with_named_labels(capsys):
     np.savez("uneven.npz", inputs=inputs, labels=[0, 1])
     refused(distillation, "--data unnamed.npz", "unnamed.npz", "inputs=")
     refused(distillation, "--data uneven.npz", "uneven.npz", "one label for each")
+
+
+# Under torchrun
+
+FOUR_EXAMPLES = """
+import os, runpy, sys, torch
+
+for name, flags in {
+    "classification": "--data ../data --epochs 1",
+    "image_segmentation": "--steps 2 --crop 32 --batch-size 2",
+    "volume_segmentation": "--steps 2 --patch 8 --precision fp32",
+    "language_model": "--model ../tiny --steps 2",
+}.items():
+    os.makedirs(name, exist_ok=True)
+    os.chdir(name)
+    sys.argv[1:] = ["--devices", "cpu", *flags.split()]
+    runpy.run_module(f"examples.{name}", run_name="__main__")
+    os.chdir("..")
+"""
+
+
+@pytest.mark.timeout(280)
+def test_under_torchrun_the_examples_report_once(folders, tiny):
+    Path("script.py").write_text(FOUR_EXAMPLES)
+    output, status = torchrun("script.py")
+    assert status == 0, output
+    for report in ["Best accuracy", "pixel accuracy", "The predicted labels", "The model is in"]:
+        assert output.count(report) == 1, output
+    assert len(list(Path().glob("*/runs/*/checkpoints"))) == 4
+    (sheet,) = Path().glob("classification/runs/*/confusion.xlsx")
+    assert [sum(cell.value for cell in row[1:-3]) for row in sheet_in(sheet)[1:]] == [1] * 6
 
 
 # The notebook

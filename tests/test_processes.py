@@ -1,11 +1,7 @@
 """Several processes, on loopback, against one."""
 
 import json
-import os
 import re
-import signal
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -17,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import dpengine as dp
 from dpengine.distributed.joining import share_of
 from tests import scenarios
+from tests.launching import python, torchrun
 from tests.oracle import (
     assert_close,
     cross_entropy,
@@ -29,40 +26,11 @@ from tests.oracle import (
 )
 from tests.scenarios import LAYOUTS, SAMPLES
 
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
-if sys.platform == "linux":
-    ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo"
-
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"),
     pytest.mark.timeout(280),
 ]
 in_every_layout = pytest.mark.parametrize("layout", LAYOUTS)
-
-
-def python(*arguments, cwd=None, **variables):
-    """In a process group that is killed at the end, so that a hang leaves nothing behind."""
-    with subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
-        cwd=cwd,
-        env=ENVIRONMENT | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            return process.communicate(timeout=250)[0], process.returncode
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            pytest.fail(f"It hung:\n{process.communicate()[0]}")
-
-
-def torchrun(*arguments, **variables):
-    address = ["--master-addr", "127.0.0.1", "--master-port", scenarios.free_port()]
-    return python(
-        "-m", "torch.distributed.run", *address, "--nproc-per-node", 2, *arguments, **variables
-    )
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,45 @@
+"""Starting Python, alone or under torchrun on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
+if sys.platform == "linux":
+    ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def python(*arguments, cwd=None, **variables):
+    """In a process group that is killed at the end, so that a hang leaves nothing behind."""
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=ENVIRONMENT | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            return process.communicate(timeout=250)[0], process.returncode
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            pytest.fail(f"It hung:\n{process.communicate()[0]}")
+
+
+def torchrun(*arguments, **variables):
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return python(
+        "-m", "torch.distributed.run", *address, "--nproc-per-node", 2, *arguments, **variables
+    )
