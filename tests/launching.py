@@ -20,12 +20,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def python(*arguments, cwd=None, **variables):
-    """In a process group that is killed at the end, so that a hang leaves nothing behind."""
+def python(*arguments, cwd=None):
+    """In a process group that is killed if it hangs, so that nothing is left behind."""
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env=ENVIRONMENT | variables,
+        env=ENVIRONMENT,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -38,8 +38,6 @@ def python(*arguments, cwd=None, **variables):
             pytest.fail(f"It hung:\n{process.communicate()[0]}")
 
 
-def torchrun(*arguments, **variables):
+def torchrun(*arguments):
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return python(
-        "-m", "torch.distributed.run", *address, "--nproc-per-node", 2, *arguments, **variables
-    )
+    return python("-m", "torch.distributed.run", *address, "--nproc-per-node", 2, *arguments)

@@ -450,7 +450,7 @@ def test_distillation_reads_arrays_with_named_labels(capsys):
 # Under torchrun
 
 FOUR_EXAMPLES = """
-import os, runpy, sys, torch
+import os, runpy, sys
 
 for name, flags in {
     "classification": "--data ../data --epochs 1",
