@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+CUDA := .venv-cuda
 FREE := .venv-free-threaded
 NEED_SAFETENSORS := --ignore tests/test_examples.py -k "not language_model and not model_output and not safetensors"
 SYNTHETIC := runs/synthetic-scans
@@ -9,11 +10,11 @@ SYNTHETIC := runs/synthetic-scans
 STEPS ?= 450
 
 # Two files at a time. Idle OpenMP threads would spin on the other's core.
-pytest = OMP_WAIT_POLICY=PASSIVE $(1)/python -m pytest -m "not minkowski" \
+pytest = OMP_WAIT_POLICY=PASSIVE $(1)/python -m pytest -m "not minkowski and not pretend" \
 	-n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test minkowski test-minkowski test-free-threaded test-torch-versions test-package
-.PHONY: lint bench bench-free-threaded gpu-check
+.PHONY: demo test test-cuda minkowski test-minkowski test-free-threaded test-torch-versions
+.PHONY: test-package lint bench bench-free-threaded gpu-check
 
 demo: $(INSTALLED)
 	$(if $(DATA),,$(BIN)/dpengine kitti synthesize --out $(SYNTHETIC))
@@ -23,6 +24,19 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(call pytest,$(BIN))
+
+# torch's CUDA build, on four pretend GPUs: first with peer access, then without.
+rehearse = OMP_WAIT_POLICY=PASSIVE tests/rehearsal/run --gpus 4 $(1) -- $(CUDA)/bin/python -m pytest -n 2
+
+test-cuda: $(CUDA)/.installed
+	$(call rehearse) -m "(gpu or pretend) and not minkowski" \
+		--gpus 0,1,2,3 --gpus 2,1 --gpus 3,0,3 --gpus 0,cpu,1
+	$(call rehearse,--no-peers) -m "gpu and not minkowski" -k gpus-
+
+$(CUDA)/.installed: setup.cfg
+	test -x $(CUDA)/bin/python || $(PYTHON) -m venv $(CUDA)
+	$(CUDA)/bin/python -m pip install -q torch==2.14.1 torchvision==0.29.1 -e ".[dev]"
+	touch $@
 
 minkowski: $(INSTALLED)
 	scripts/install-minkowski.sh $(BIN)/python

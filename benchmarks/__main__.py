@@ -1,7 +1,6 @@
 """dpengine and its peers, in turn within one run."""
 
 import argparse
-import os
 import platform
 from functools import partial
 from types import SimpleNamespace
@@ -22,6 +21,7 @@ from benchmarks import (
 )
 from benchmarks.scans import scans
 from benchmarks.timing import print_table
+from dpengine.distributed.cores import usable_cores
 from dpengine.errors import UsageError
 from dpengine.parallel import interpreter
 from dpengine.parallel.devices import resolve_devices
@@ -68,7 +68,7 @@ def main(argv=None):
 def _hardware(devices):
     names = [torch.cuda.get_device_name(x) if x.type == "cuda" else str(x) for x in devices]
     python = f"Python {platform.python_version()}{'' if interpreter.is_locked() else ' (no lock)'}"
-    return f"{', '.join(names)}; {os.cpu_count()} cores, {python}, torch {torch.__version__}"
+    return f"{', '.join(names)}; {usable_cores()} cores, {python}, torch {torch.__version__}"
 
 
 if __name__ == "__main__":

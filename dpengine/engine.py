@@ -1,8 +1,9 @@
 """The Engine: the public face of training, evaluation and prediction."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from dpengine.hooks.validation import Validation
 from dpengine.parallel.data_parallel import DataParallel
 from dpengine.parallel.devices import Devices
 from dpengine.parallel.replicas import Replicas
+from dpengine.parallel.thread_state import current_device
 from dpengine.training import checkpoint, inference, shelf
 from dpengine.training import run_dir as folders
 from dpengine.training.check import check
@@ -98,7 +100,7 @@ class Engine:
         self._use_run_dir(shelf.local_path(run_dir).absolute() if run_dir else None)
         self._wants_default_dir = run_dir is None
         self._owns_dir = False
-        learner.to(self.devices[0])
+        self._place_model()
 
     @property
     def run_dir(self) -> Path | None:
@@ -134,7 +136,8 @@ class Engine:
         if self.run_dir is None and self._wants_default_dir:
             self._use_run_dir(self._team.from_main(folders.create_default))
         lock = folders.locked(self._run.directory) if self._run.directory else nullcontext()
-        with transcribed(), self._team.together(), lock:
+        with current_device(*self.devices), transcribed(), self._team.together(), lock:
+            self._place_model()
             if resume:
                 self._resume(resume)
             fit = Fit(self._run, loader, epochs, steps)
@@ -152,15 +155,17 @@ class Engine:
         The default step is the `Validation` hook's, if it has one, and otherwise training's.
         """
         require_loader(loader, "The loader")
-        with self._team.together():
-            self._team.align(self._run.learner)
-        return self._run.evaluate(loader, step)
+        with current_device(*self.devices):
+            with self._team.together():
+                self._place_model()
+                self._team.align(self._run.learner)
+            return self._run.evaluate(loader, step)
 
     def predict(self, loader: Iterable[Any], step: Step | None = None) -> Iterator[Any]:
         """Lazily, one output per batch: in loader order, detached and on the CPU."""
         require_loader(loader, "The loader")
         own_step = default_prediction if step is None else on_model(step)
-        return inference.predict(self._run.executor, loader, own_step)
+        return self._lazily_on_devices(inference.predict(self._run.executor, loader, own_step))
 
     def check(self, loader: Iterable[Any]) -> CheckReport:
         """Compare the devices with one, on the loader's first batches, and print what was found.
@@ -168,7 +173,9 @@ class Engine:
         Weights, gradients, optimizers and random generators are left as they were.
         """
         require_loader(loader, "The loader")
-        report = check(self._run, loader)
+        with current_device(*self.devices):
+            self._place_model()
+            report = check(self._run, loader)
         say(str(report))
         return report
 
@@ -201,6 +208,22 @@ class Engine:
             raise UsageError(f'There is no checkpoint "{path}" in {shelves[0]}.{hint}')
         self._run.load(contents)
         self._owns_dir = True
+
+    def _place_model(self) -> None:
+        """The user, or another Engine, may have moved it since the last call."""
+        with current_device(*self.devices), torch.inference_mode(False), torch.no_grad():
+            self._run.optimization.move_to(self.devices[0])
+
+    def _lazily_on_devices(self, outputs: Generator[Any, None, None]) -> Iterator[Any]:
+        """Between items, the caller's own device is current again."""
+        self._place_model()
+        with closing(outputs):
+            while True:
+                with current_device(*self.devices):
+                    output = list(islice(outputs, 1))
+                if not output:
+                    return
+                yield output.pop()
 
     def _resume(self, source: Literal[True] | PathLike) -> None:
         if source is not True:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from itertools import cycle, islice
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import dpengine as dp
 from dpengine import kitti
 from tests import simulator
+from tests.pretend import cuda_rehearsal
 
 REAL_SCANS = Path(__file__).resolve().parents[2] / "shared" / "data" / "semantic-kitti"
 SLOWEST = ("test_processes", "test_simulated")
@@ -18,6 +20,7 @@ SLOWEST = ("test_processes", "test_simulated")
 
 def pytest_addoption(parser):
     parser.addoption("--simulated", action="store_true", help="run only on simulated devices")
+    parser.addoption("--gpus", action="append", help="a list for `devices`, such as 2,1 or 0,cpu")
     parser.addoption("--require-minkowski", action="store_true", help="fail, not skip, without it")
 
 
@@ -28,12 +31,19 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "devices" in metafunc.fixturenames:
-        real = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-        # Other accelerators differ from CUDA only in how tensors travel, which these cover.
-        is_basic = metafunc.module.__name__.endswith(("test_exactness", "test_functions"))
-        simulated = ["sim-as-cuda", "sim"] if is_basic else ["sim-as-cuda"]
-        kinds = simulated if metafunc.config.getoption("simulated") else real
-        metafunc.parametrize("devices", kinds, indirect=True)
+        if metafunc.config.getoption("simulated"):
+            lists = [pytest.param([f"sim:{index}" for index in range(simulator.COUNT)], id="sim")]
+        else:
+            lists = [pytest.param(["cpu"], id="cpu")]
+            lists += [
+                pytest.param(names.split(","), marks=pytest.mark.gpu, id=f"gpus-{names}")
+                for names in metafunc.config.getoption("gpus") or [every_gpu()]
+            ]
+        metafunc.parametrize("devices", lists, indirect=True)
+
+
+def every_gpu():
+    return ",".join(map(str, range(max(1, torch.cuda.device_count()))))
 
 
 def pytest_sessionstart():
@@ -43,15 +53,23 @@ def pytest_sessionstart():
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("simulated"):
-        items[:] = [item for item in items if {"devices", "sim"} & set(item.fixturenames)]
+        items[:] = filter(runs_on_simulated_devices, items)
     else:
         items[:] = [item for item in items if "sim" not in item.fixturenames]
         items.sort(key=lambda item: item.path.stem not in SLOWEST)
 
 
+def runs_on_simulated_devices(item):
+    # Other accelerators differ from CUDA only in how tensors travel, which these files cover.
+    is_basic = item.path.stem in ("test_exactness", "test_functions")
+    return "sim" in item.fixturenames or (is_basic and "devices" in item.fixturenames)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
+        pytest.skip("needs CUDA: run `make test-cuda`")
+    if item.get_closest_marker("pretend") and not cuda_rehearsal:
+        pytest.skip("needs pretend GPUs: run `make test-cuda`")
 
 
 @pytest.fixture(autouse=True)
@@ -62,22 +80,15 @@ def _isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def devices(request, monkeypatch):
-    """A function from a number of replicas to their devices. A single GPU is listed repeatedly."""
-    if request.param == "cpu":
-        return lambda count: [torch.device("cpu")] * count
-    if request.param == "sim-as-cuda":
-        simulator.pose_as_cuda(monkeypatch)
-    kind = request.param.partition("-")[0]
-    present = torch.get_device_module(kind).device_count()
-    return lambda count: [torch.device(kind, index % present) for index in range(count)]
+def devices(request):
+    """A function from a number of replicas to their devices. A list that is too short repeats."""
+    listed = dp.resolve_devices(request.param)
+    return lambda count: list(islice(cycle(listed), count))
 
 
 @pytest.fixture
-def sim(monkeypatch):
-    """For tests of the simulated devices alone, on the CUDA path."""
-    simulator.pose_as_cuda(monkeypatch)
-    simulator.events.clear()
+def sim():
+    """For tests of the simulated devices alone."""
     simulator.touched.clear()
     return simulator
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
+PATHS = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(PATHS), "OMP_NUM_THREADS": "1"}
 if sys.platform == "linux":
     ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo"
 
@@ -20,12 +21,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def python(*arguments, cwd=None):
+def python(*arguments, cwd=None, **environment):
     """In a process group that is killed if it hangs, so that nothing is left behind."""
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env=ENVIRONMENT,
+        env=ENVIRONMENT | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -21,8 +21,11 @@ import dpengine as dp
 from dpengine.distributed import joining
 from tests.launching import free_port
 from tests.oracle import engine_for, labelled, mlp
+from tests.pretend import cuda_rehearsal
 
 LAYOUTS = {"2x2": (2, 2), "3x1": (1, 1, 1), "1+2": (1, 2)}
+GPUS = ([0, 1], [2, 3])
+"""Of each process, when the program is given the argument "gpus"."""
 SAMPLES = 23
 
 
@@ -385,14 +388,20 @@ OTHERS = [loading, augmenting, sharded_by_sampler, uneven_ends, mistakes, local_
 OTHERS += [written_weights, sharded_with_generators, signalled, resumed, deserted]
 
 
-def run_process(layout, index, port):
-    widths = LAYOUTS[layout]
+def backend(devices):
+    """Each GPU's context and its calls of NCCL, where each process has only one GPU to sum."""
+    with cuda_rehearsal.counting() as used:
+        listed(devices[:1])
+    return [x["contexts"] for x in cuda_rehearsal.counters()], [x["nccl_calls"] for x in used]
+
+
+def run_process(layout, widths, index, port):
     place = {"RANK": index, "WORLD_SIZE": len(widths), "MASTER_PORT": port, "LAYOUT": layout}
     os.environ.update({name: str(x) for name, x in place.items()}, MASTER_ADDR="127.0.0.1")
     if layout == "3x1":  # a group that the user made
         torch.distributed.init_process_group("gloo")
-    for scenario in ALIKE + OTHERS:
-        result = scenario(["cpu"] * widths[index])
+    for scenario in [*ALIKE, backend, local_sgd] if layout == "gpus" else ALIKE + OTHERS:
+        result = scenario(GPUS[index] if layout == "gpus" else ["cpu"] * widths[index])
         torch.save(result, Path(f"{layout}-{scenario.__name__}-{index}.pt"))
 
 
@@ -406,12 +415,12 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*fork.*", DeprecationWarning)
     torch.set_num_threads(1)
     statuses = []
-    for layout, widths in LAYOUTS.items():
+    for layout, widths in ({"gpus": (2, 2)} if "gpus" in sys.argv else LAYOUTS).items():
         port, children = free_port(), []
         for index in range(len(widths)):
             if not (child := os.fork()):
                 try:
-                    run_process(layout, index, port)
+                    run_process(layout, widths, index, port)
                 except BaseException:
                     sys.excepthook(*sys.exc_info())
                     os._exit(1)

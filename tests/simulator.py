@@ -1,12 +1,12 @@
 """Three simulated accelerators, sim:0 to sim:2, that hold real values on the CPU.
 
-Like GPUs, they refuse operands from another device. They also count copies and host syncs.
+They stand for accelerators other than CUDA, such as Apple's. They refuse operands from another
+device, and any copy that doesn't wait.
 An exception inside their backward aborts the process, in torch's device guard for Python back ends.
 Installing them can't be undone, so they run in a process of their own: `pytest --simulated`.
 """
 
 import threading
-from collections import Counter
 from contextlib import contextmanager
 
 import torch
@@ -17,19 +17,11 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 aten = torch.ops.aten
 COUNT = 3
 
-events = Counter()
 touched = set()
 peer_fault = None
 """If set, called with whatever one device copies from another, to spoil it."""
-_lock = threading.Lock()
 _thread = threading.local()
 _generators = [torch.Generator() for _ in range(COUNT)]
-_SYNCING = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten.bincount}
-
-
-def record(event, count=1):
-    with _lock:
-        events[event] += count
 
 
 def _with_index(device):
@@ -63,13 +55,11 @@ class SimTensor(torch.Tensor):
         target = _with_index(target) if target.type == "sim" else target
         is_peer_copy = False
         if func is aten.copy_.default:
-            is_peer_copy = _record_copy(args[1], args[0].device, args[2:] == (True,))
+            is_peer_copy = _check_copy(args[1], args[0].device, args[2:] == (True,))
         elif func is aten._to_copy.default:
-            is_peer_copy = _record_copy(args[0], target, kwargs.get("non_blocking", False))
+            is_peer_copy = _check_copy(args[0], target, kwargs.get("non_blocking", False))
         else:
             _require_one_device(func, tensors)
-        if func.overloadpacket in _SYNCING:
-            record("sync")
 
         host_args, host_kwargs = tree_map_only(SimTensor, lambda x: x.host, (args, dict(kwargs)))
         if "device" in host_kwargs:
@@ -96,19 +86,11 @@ def _dropout(x, p, train, generator):
     return x * kept / (1 - p), kept
 
 
-def _record_copy(tensor, target, non_blocking):
+def _check_copy(tensor, target, non_blocking):
     """Whether it is one between two simulated devices."""
-    source = tensor.device
-    record("values moved", tensor.numel() * (source != target))
-    if target.type == "cpu":
-        assert not non_blocking, "the host would read this copy before it arrives"
-        record("sync")
-    elif source.type == "cpu":
-        record("upload" if non_blocking else "blocking upload")
-    elif source != target:
-        record("peer copy")
-        return True
-    return False
+    crosses = tensor.device != target
+    assert not (crosses and non_blocking), "the host could reuse or read this memory too early"
+    return crosses and tensor.device.type == target.type
 
 
 def _require_one_device(func, tensors):
@@ -185,30 +167,3 @@ def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=Non
     admit, forget, candidate, emit = gates.chunk(4, dim=1)
     cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
     return emit.sigmoid() * cell.tanh(), cell, gates
-
-
-def pose_as_cuda(monkeypatch):
-    """Send the simulated devices down the CUDA path, with stand-ins for its compiled parts."""
-    from dpengine.parallel import cuda
-
-    def broadcast_coalesced(tensors, indices, buffer_size):
-        assert len(set(indices)) == len(indices), "NCCL needs distinct GPUs"
-        assert all(tensor.device.index == indices[0] for tensor in tensors)
-        assert threading.current_thread() is threading.main_thread()
-        record("coalesced broadcast")
-        copies = [[x.contiguous().to(f"sim:{index}") for x in tensors] for index in indices[1:]]
-        return [tensors, *copies]
-
-    def nccl_is_available(tensors):
-        assert len({tensor.device for tensor in tensors}) == len(tensors)
-        record("coalesced reduction")
-        return False
-
-    def pin_memory(tensor):
-        record("pin")
-        return tensor.clone()
-
-    monkeypatch.setattr(cuda, "DEVICE_TYPE", "sim")
-    monkeypatch.setattr(torch._C, "_broadcast_coalesced", broadcast_coalesced, raising=False)
-    monkeypatch.setattr(torch.cuda.nccl, "is_available", nccl_is_available)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)

@@ -217,3 +217,21 @@ def test_the_run_folder_has_a_log_the_configuration_and_the_history():
         "ZeroDiv",
     ):
         assert line in log
+
+
+def test_a_stuck_loader_is_named_with_its_stack():
+    warned, messages = threading.Event(), []
+
+    def loader():
+        yield from labelled()[:2]
+        assert warned.wait(30), "this line is stuck"
+        yield from labelled()[2:]
+
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda text, *_: (
+            messages.append(str(text)) or ("this line" in str(text) and warned.set())
+        )
+        options = {"loss": F.cross_entropy, "hooks": [hooks.Faults(stuck_after="0.2 s")]}
+        history = engine_for(mlp().double(), **options).fit(loader())
+    assert any("which called fit" in text and "this line" in text for text in messages)
+    assert history.steps("train/loss") == [1, 2, 3, 4]

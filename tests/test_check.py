@@ -136,3 +136,49 @@ def test_what_it_would_have_to_change_is_refused():
         problems(mlp(), iter(EVEN))
     with pytest.raises(dp.UsageError, match="lazy"):
         problems(nn.LazyLinear(3))
+
+
+def deep():
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.ReLU()) for _ in range(50)]
+    return nn.Sequential(*blocks, nn.Linear(5, 3))
+
+
+def test_rounding_that_a_deep_network_amplifies_is_no_problem(devices):
+    batches = [(x.float(), y) for x, y in labelled([4, 7, 2, 5])]
+    report = engine_for(deep(), devices(2), loss=F.cross_entropy, sync_bn=True).check(batches)
+    assert report.ok, report
+    assert report.gradient_difference > 5e-3
+    assert "Rounding alone" in report.notes[0]
+
+
+def test_a_fault_is_still_found_in_float32():
+    batches = [(x.float(), y) for x, y in EVEN]
+    assert "sharding" in engine_for(normed(), loss=F.cross_entropy).check(batches).problems
+
+
+def test_tf32_is_off_inside_and_restored(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    seen = set()
+
+    def switches():
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+    def step(model, batch):
+        seen.add(switches())
+        return dp.counted(F.cross_entropy, model(batch[0]), batch[1])
+
+    assert not problems(mlp(), step=step)
+    assert (seen, switches()) == ({(False, False)}, (True, True))
+
+
+def test_an_rnn_in_eval_mode_does_not_use_cudnn():
+    seen = set()
+
+    def step(model, batch):
+        seen.add((model.training, torch.backends.cudnn.enabled))
+        return dp.counted(F.cross_entropy, model(batch[0][None])[0][0], batch[1])
+
+    assert not problems(nn.GRU(5, 3, num_layers=2, dropout=0.5), step=step)
+    assert seen == {(True, True), (False, False)}
+    assert torch.backends.cudnn.enabled

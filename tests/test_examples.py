@@ -354,14 +354,18 @@ def tiny_gpt():
     return GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, bos_token_id=256, eos_token_id=256))
 
 
-@pytest.fixture
-def tiny():
+def save_tiny_model(folder):
     from tokenizers.pre_tokenizers import ByteLevel
     from transformers import GPT2Tokenizer
 
     symbols = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
-    GPT2Tokenizer(vocab={x: n for n, x in enumerate(symbols)}, merges=[]).save_pretrained("tiny")
-    tiny_gpt().save_pretrained("tiny")
+    GPT2Tokenizer(vocab={x: n for n, x in enumerate(symbols)}, merges=[]).save_pretrained(folder)
+    tiny_gpt().save_pretrained(folder)
+
+
+@pytest.fixture
+def tiny():
+    save_tiny_model("tiny")
     return "--model tiny --steps 3"
 
 

@@ -65,7 +65,9 @@ def test_a_seed_repeats_bit_for_bit_and_another_does_not(devices):
 
 @pytest.mark.parametrize("replicas", [2, 4])
 def test_the_number_of_devices_does_not_matter(devices, replicas):
-    assert_same_weights(trained(Noisy, devices(replicas)), trained(Noisy, devices(1)))
+    # Another type of device draws other numbers from the same seed.
+    alike = [device for device in devices(replicas) if device.type == devices(1)[0].type]
+    assert_same_weights(trained(Noisy, alike), trained(Noisy, devices(1)))
 
 
 def test_separate_generators_need_no_turns(sim):

@@ -1,4 +1,4 @@
-"""Device logic, on simulated devices. Tests with the `sim` fixture run only in that process."""
+"""Accelerators other than CUDA. Tests with the `sim` fixture run only in that process."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional as F
 
 import dpengine as dp
-from dpengine.parallel import cuda, peers
+from dpengine.parallel import peers
 from tests.oracle import (
     assert_same_weights,
     cross_entropy,
@@ -59,48 +59,11 @@ def test_each_replica_has_its_device_and_the_callers_stream_current(sim):
 
 
 @pytest.mark.parametrize("order", [[0, 0, 1, 1], [1, 0, 1], ["cpu", 1], [1, "cpu"]])
-def test_repeated_and_mixed_devices(sim, monkeypatch, order):
-    monkeypatch.setattr(cuda, "BUCKET_BYTES", 200)
+def test_repeated_and_mixed_devices(sim, order):
     model, reference = twins(mlp)
     engine_for(model, order, loss=F.cross_entropy).fit(labelled())
     plain_loop(reference, groups(labelled(), len(order)), cross_entropy)
     assert_same_weights(model, reference)
-
-
-@pytest.mark.parametrize("replicas", [2, 3])
-@pytest.mark.parametrize("rounds", [1, 3])
-@pytest.mark.parametrize("count_on_device", [False, True])
-def test_traffic_of_a_step(sim, replicas, rounds, count_on_device):
-    def step(model, batch):
-        logits, labels = model(batch[0]), batch[1]
-        count = (labels >= 0).sum() if count_on_device else len(labels)
-        return {
-            "loss": dp.Mean(F.cross_entropy(logits, labels), count),
-            "right": dp.Sum((logits.argmax(1) == labels).sum()),
-            "logits": logits,
-        }
-
-    batches = labelled([4] * replicas * rounds)
-    engine = engine_for(
-        mlp().double(), list(range(replicas)), step=step, batches_per_step=len(batches), clip_norm=1
-    )
-    engine.fit(batches)
-    sim.events.clear()
-    engine.fit(batches)
-    assert sim.events["sync"] == 1 + rounds * count_on_device
-    assert sim.events["pin"] == sim.events["upload"] == 2 * len(batches)
-    assert sim.events["blocking upload"] == 0
-    assert sim.events["coalesced broadcast"] == sim.events["coalesced reduction"] == 1
-
-
-def test_large_outputs_stay_on_their_device(sim):
-    def step(model, batch):
-        return {"loss": cross_entropy(model, [batch]), "image": batch[0].new_ones(10**5)}
-
-    engine = engine_for(mlp().double(), [0, 1], step=step)
-    sim.events.clear()
-    engine.fit(labelled(), labelled())
-    assert 0 < sim.events["values moved"] < 10**5
 
 
 @pytest.fixture
@@ -150,10 +113,3 @@ def test_a_checkpoint_from_another_card_touches_only_the_listed_ones(sim):
     sim.touched.clear()
     engine_for(mlp().double(), [2, 1], loss=F.cross_entropy).fit(labelled(), resume="saved.pt")
     assert sim.touched == {1, 2}
-
-
-def test_evaluation_broadcasts_once_and_reads_once_a_round(sim):
-    engine = engine_for(mlp().double(), [0, 1, 2], loss=F.cross_entropy)
-    sim.events.clear()
-    engine.evaluate(labelled())
-    assert (sim.events["coalesced broadcast"], sim.events["sync"]) == (1, 3)

@@ -103,6 +103,17 @@ def test_histograms_and_hyperparameters_on_request():
     assert [each.name.tag for each in scores] == ["train/loss", "val/loss"]
 
 
+def test_hyperparameters_suit_the_oldest_tensorboardx(monkeypatch):
+    from tensorboardX import summary
+
+    def as_in_2_6(values, scores, newer=summary.hparams):
+        return newer(values, list(scores.keys()))
+
+    monkeypatch.setattr(summary, "hparams", as_in_2_6)
+    run("run", dp.hooks.TensorBoard(hyperparameters=True)).fit(labelled())
+    assert reader_of("run").PluginTagToContent("hparams")
+
+
 def test_images_and_points():
     from PIL import Image
 

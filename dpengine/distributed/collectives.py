@@ -14,6 +14,7 @@ from torch.distributed.algorithms.model_averaging.utils import average_parameter
 from dpengine.distributed.messages import Messenger
 from dpengine.errors import UsageError
 from dpengine.parallel.thread_state import current_device
+from dpengine.parallel.transfer import copy_all
 
 BUCKET_BYTES = 8 * 2**20
 _IN_FLIGHT = 4  # buckets; each is a copy
@@ -111,4 +112,4 @@ def _finish(work: Any, flat: Tensor, bucket: list[Tensor]) -> None:
     if work is not None:
         work.wait()
     if flat.device != bucket[0].device or flat.data_ptr() != bucket[0].data_ptr():
-        torch._foreach_copy_(bucket, _unflatten_dense_tensors(flat.to(bucket[0].device), bucket))
+        copy_all(bucket, _unflatten_dense_tensors(flat.to(bucket[0].device), bucket))

@@ -3,15 +3,19 @@
 import atexit
 import os
 import socket
-from collections.abc import Sequence
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import distributed as dist
 
 from dpengine.distributed.messages import Messenger
-from dpengine.errors import UsageError
+from dpengine.errors import ProcessError, UsageError
 from dpengine.parallel.devices import Devices, resolve_devices
 from dpengine.parallel.team import Team
 from dpengine.training.console import caution
@@ -71,11 +75,55 @@ def _join() -> Messenger | None:
 def _start_group() -> None:
     store, rank, size = next(dist.rendezvous("env://", timeout=_timeout()))
     # After a restart, torchrun's store may still hold the addresses of the dead processes.
-    store = dist.PrefixStore(f"try {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = dist.PrefixStore(_name_attempt(store, rank, size), store)
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
     backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
-    dist.init_process_group(backend, timeout=_timeout(), store=store, rank=rank, world_size=size)
+    with _explaining_connection():
+        dist.init_process_group(
+            backend, timeout=_timeout(), store=store, rank=rank, world_size=size
+        )
     atexit.register(_end_group, os.getpid())
+
+
+def _name_attempt(store: Any, rank: int, size: int) -> str:
+    """A new name that all the live processes agree on, whatever dead ones left in the store.
+
+    torchrun's restart count won't do: each machine counts only the failures of its own processes.
+    So process 0 offers a random name. Another process may still read an old offer, so it trusts
+    only the answer that comes under a random key of its own.
+    """
+    store, own = dist.PrefixStore("dpengine attempt", store), uuid.uuid4().hex
+    try:
+        if rank == 0:
+            store.set("offer", own)
+            for other in range(1, size):
+                store.set(store.get(f"{own} {other}").decode(), own)
+            return own
+        deadline = time.monotonic() + _timeout().total_seconds()
+        while not store.check([own]):
+            if time.monotonic() > deadline:
+                raise TimeoutError("process 0 did not answer")
+            store.set(f"{store.get('offer').decode()} {rank}", own)
+            time.sleep(0.05)
+        return str(store.get(own).decode())
+    except (dist.DistError, TimeoutError) as error:
+        raise ProcessError(
+            f"Not all of the {size} processes have started ({error}). See the others' output. If "
+            f"they are only slow, raise {TIMEOUT_SWITCH}."
+        ) from error
+
+
+@contextmanager
+def _explaining_connection() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ProcessError(
+            f"The processes could not connect to each other: {error}\n"
+            "By default gloo listens on the address of the machine's host name, which is often "
+            "a loopback address that other machines can't reach. Set GLOO_SOCKET_IFNAME on each "
+            "machine to the network interface that joins them, such as eth0."
+        ) from error
 
 
 def _end_group(pid: int) -> None:
@@ -87,7 +135,9 @@ def _end_group(pid: int) -> None:
 @lru_cache(maxsize=1)
 def _messenger(world: object) -> Messenger:
     """With a group of its own, which stays clear of the program's collectives and of the GPUs."""
-    return Messenger(dist.new_group(backend="gloo", timeout=_timeout()), _timeout())
+    with _explaining_connection():
+        group = dist.new_group(backend="gloo", timeout=_timeout())
+    return Messenger(group, _timeout())
 
 
 def _timeout() -> timedelta:

@@ -6,6 +6,7 @@ always tell the others, by sending that news in place of its next value.
 
 import io
 import pickle
+import re
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -25,6 +26,14 @@ T = TypeVar("T")
 _SLOT_BYTES = 2048  # most messages fit, and so take one trip
 _FAILED = "failed"
 _KNOWN_TO_ALL = "_dpengine_known_to_all"
+
+# gloo raises a plain RuntimeError for everything, and NCCL one type, so only the text can tell.
+_LOSS_OF_CONTACT = re.compile(
+    r"connection (closed|reset|refused|timed out)|socket (unexpectedly )?closed|broken pipe"
+    r"|no route to host|network is unreachable|timed out (waiting|connecting)|operation timed out"
+    r"|(read|connect|wait|application|operation) timeout|ncclRemoteError|remote process exit",
+    re.IGNORECASE,
+)
 
 
 class Messenger:
@@ -86,12 +95,18 @@ class Messenger:
 
     @contextmanager
     def explaining_loss(self) -> Iterator[None]:
-        """Around a collective."""
+        """Around a collective. A lost process becomes a `ProcessError`; other errors stay."""
         try:
             # torch's own threads write the results, which they can't in inference mode.
             with torch.inference_mode(False), torch.no_grad():
                 yield
-        except RuntimeError as error:
+        except Exception as error:
+            if not _is_loss_of_contact(error):
+                error.add_note(f"It happened in process {self.rank}, in a call between processes.")
+                # The others wait in the collective and not in an exchange, so sending them the
+                # news would only hold this error back until the timeout.
+                _known_to_all(error)
+                raise
             raise _known_to_all(
                 ProcessError(
                     f"Process {self.rank} has lost touch with another, which has ended or been "
@@ -130,6 +145,11 @@ class Messenger:
                     assert work is not None
                     work.wait(self._timeout)
         return rooms
+
+
+def _is_loss_of_contact(error: Exception) -> bool:
+    is_from_store = isinstance(error, dist.DistNetworkError | dist.DistStoreError)
+    return is_from_store or bool(_LOSS_OF_CONTACT.search(str(error)))
 
 
 def _over(memory: bytearray) -> Tensor:

@@ -1,19 +1,16 @@
-"""What to do about steps that are not finite, and about replicas that are stuck."""
+"""What to do about steps that are not finite, and about runs that are stuck."""
 
-import contextvars
-import threading
-from functools import partial
 from typing import Literal
 
 import torch
 
 from dpengine.errors import UsageError, require_positive
+from dpengine.hooks.watchdog import watching
 from dpengine.training.console import caution
 from dpengine.training.state import State, backstage
 from dpengine.training.trigger import seconds_in
 
 _MOST_SAVED = 5
-_NAPS = 8
 
 
 class Faults:
@@ -21,7 +18,7 @@ class Faults:
 
     With "skip" the run warns and goes on, until there are `most_in_a_row`; with "raise" the first
     is a `FloatingPointError`. The first few steps' batches are saved in the run folder's faults/.
-    A replica whose forward or backward takes `stuck_after` gets a warning with its stack.
+    A run that makes no progress for `stuck_after` gets a warning that says where it is stuck.
     """
 
     def __init__(
@@ -39,12 +36,7 @@ class Faults:
 
     def on_fit_start(self, state: State) -> None:
         self._in_a_row = self._saved = 0
-        ended = threading.Event()
-        watch = partial(contextvars.copy_context().run, self._watch, state, ended)
-        thread = threading.Thread(target=watch, name="dpengine-watchdog", daemon=True)
-        thread.start()
-        state.cleanup.callback(thread.join)
-        state.cleanup.callback(ended.set)
+        state.cleanup.enter_context(watching(state, self._stuck_after))
 
     def on_step_end(self, state: State) -> None:
         if not state.not_finite:
@@ -74,19 +66,6 @@ class Faults:
             path.unlink(missing_ok=True)
             return f" Its batches could not be saved ({error!r})."
         return f" Its batches and the weights are in {path}."
-
-    def _watch(self, state: State, ended: threading.Event) -> None:
-        """Counts naps, since the clock also runs while the process is suspended."""
-        earlier, naps = None, 0
-        while not ended.wait(self._stuck_after / _NAPS):
-            crew = backstage(state).crew
-            earlier, naps = crew, naps + 1 if crew is earlier else 0
-            if crew and naps == _NAPS:
-                for index, stack in crew.stacks().items():
-                    caution(
-                        f"Replica {index} on {state.devices[index]} has been busy for over "
-                        f"{self._stuck_after:g} s after step {state.step}, and is here:\n{stack}"
-                    )
 
 
 def _described(replica: int, state: State) -> str:

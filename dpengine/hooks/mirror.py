@@ -51,17 +51,22 @@ class Mirror:
                     "one with fit(..., resume=True) and an empty run folder."
                 )
         else:
-            files.makedirs(self.shelf.path, exist_ok=True)
-            files.pipe_file(label, identity)
+            try:
+                self.shelf.make_folder()
+                files.pipe_file(label, identity)
+            except FileNotFoundError as error:
+                raise UsageError(
+                    f"The bucket of {self.shelf} doesn't exist, or can't be reached ({error}). "
+                    "Check its spelling, or create it first."
+                ) from error
 
     def _set_aside_later_files(self, step: int) -> None:
         """A run that was rewound would overwrite them."""
-        files, folder = self.shelf.files, self.shelf.path
-        aside = f"{folder}/superseded-at-{step}-{uuid.uuid4().hex[:8]}"
+        aside = f"superseded-at-{step}-{uuid.uuid4().hex[:8]}"
         for name in self.shelf.names():
             if shelf.step_of(name) > step:
-                files.makedirs(aside, exist_ok=True)
-                files.mv(f"{folder}/{name}", f"{aside}/{name}")
+                self.shelf.make_folder(aside)
+                self.shelf.move(name, f"{aside}/{name}")
 
     def _reconcile(self, state: State, local: shelf.Shelf) -> None:
         """The run may come from another machine, or its last uploads may have failed."""
@@ -71,7 +76,8 @@ class Mirror:
         elif (newest := shelf.numbered("step", state.step)) in here:
             missing = [name for name in here - there if name.startswith(("keep", "best"))]
             if (missing or newest not in there) and local.furthest_step() == state.step:
-                self._enqueue(Saved(local.folder, state.step, [*missing, *here & {shelf.BEST}], 0))
+                self._owed.update(missing, here & {shelf.BEST})
+                self._enqueue(Saved(local.folder, state.step, [], 0))
 
     def _enqueue(self, saved: Saved) -> None:
         self._newest = saved
@@ -81,23 +87,30 @@ class Mirror:
         self._owed.update(saved.copies)
         if saved is not self._newest:
             return
-        files, folder, name = self.shelf.files, self.shelf.path, shelf.numbered("step", saved.step)
-        # By the name that always exists: the numbered file may be pruned at any moment.
-        self._put(saved, shelf.LAST, name)
+        name = shelf.numbered("step", saved.step)
+        try:
+            self.shelf.upload(saved.folder / name, name)
+        except FileNotFoundError:
+            if (saved.folder / name).exists():
+                raise
+            return  # a newer checkpoint has just pruned it, and is uploaded next
         for owed in sorted(self._owed):
-            self._put(saved, owed, owed)
+            if owed in saved.copies:
+                self._copy(saved, name, owed)
+            else:  # it belongs to an earlier checkpoint, whose upload was skipped or failed
+                self.shelf.upload(saved.folder / owed, owed)
             self._owed.remove(owed)
-        files.cp_file(f"{folder}/{name}", f"{folder}/.partial")
-        files.mv(f"{folder}/.partial", f"{folder}/{shelf.LAST}")
+        self._copy(saved, name, shelf.LAST)
         for expired in shelf.expired(self.shelf.names(), saved.step, saved.keep):
-            files.rm_file(f"{folder}/{expired}")
+            self.shelf.files.rm_file(f"{self.shelf.path}/{expired}")
         self._uploaded = saved
 
-    def _put(self, saved: Saved, local: str, remote: str) -> None:
-        """Under another name first, since not every store replaces a file in one move."""
-        files, folder = self.shelf.files, self.shelf.path
-        files.put_file(str(saved.folder / local), f"{folder}/.partial")
-        files.mv(f"{folder}/.partial", f"{folder}/{remote}")
+    def _copy(self, saved: Saved, source: str, name: str) -> None:
+        """The bytes cross the network again only if the store can't copy."""
+        try:
+            self.shelf.copy(source, name)
+        except NotImplementedError:
+            self.shelf.upload(saved.folder / name, name)
 
     def _finish(self, error_type: object, *_: object) -> None:
         if error_type is not Abort:

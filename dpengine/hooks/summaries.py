@@ -66,7 +66,8 @@ def text(tag: str, content: str) -> Iterator[Any]:
 
 
 def hyperparameters(config: Mapping[str, Any], scores: list[str]) -> Iterator[Any]:
-    yield from summary.hparams(dict(_flattened(config)), scores)
+    # Before 2.6.4, tensorboardX takes the scores' names only as the keys of a dict.
+    yield from summary.hparams(dict(_flattened(config)), dict.fromkeys(scores))
 
 
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -71,4 +71,6 @@ class WeightAverage:
 
 def _floating(model: nn.Module) -> dict[str, Tensor]:
     tensors = {name: x for name, x in model.state_dict().items() if isinstance(x, Tensor)}
-    return {name: x for name, x in tensors.items() if x.is_floating_point() or x.is_complex()}
+    # Floats of one byte are quantized values, whose average means nothing without their scales.
+    wide = {name: x for name, x in tensors.items() if x.itemsize > 1}
+    return {name: x for name, x in wide.items() if x.is_floating_point() or x.is_complex()}

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from dpengine import hooks
+from dpengine.distributed.cores import usable_cores
 from dpengine.engine import Engine
 from dpengine.errors import InexactWarning, UsageError
 from dpengine.kitti.dataset import SemanticKitti
@@ -172,7 +173,9 @@ def _spread(scans: int, recipe: Recipe) -> list[int]:
 
 def _workers(recipe: Recipe, devices: Places) -> int:
     gpus = sum(device.type != "cpu" for device in devices)  # CPU replicas need the cores themselves
-    suited = min(4 * gpus, (os.cpu_count() or 1) // 2)
+    # The processes that torchrun starts on one machine share its cores.
+    cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    suited = min(4 * gpus, cores // 2)
     return suited if recipe.workers is None else recipe.workers
 
 

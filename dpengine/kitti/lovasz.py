@@ -9,11 +9,13 @@ def lovasz_softmax(logits: Tensor, labels: Tensor) -> Tensor:
     labelled = (labels >= 0).nonzero()[:, 0]
     labels, present = labels[labelled], labels[labelled].unique()
     chances = logits.index_select(0, labelled).float().softmax(dim=1).T.index_select(0, present)
-    is_member = (labels == present[:, None]).float()
-    errors, order = (is_member - chances).abs().sort(dim=1, descending=True)
-    is_member = is_member.gather(1, order)
+    is_member = labels == present[:, None]
+    errors, order = (is_member.float() - chances).abs().sort(dim=1, descending=True)
+    # Counted in integers, because torch has no deterministic cumsum of floats on a GPU.
+    found = is_member.gather(1, order).cumsum(dim=1, dtype=torch.int32)
+    others = torch.arange(1, len(labels) + 1, dtype=torch.int32, device=labels.device) - found
     # 1 - IoU, if the rows up to each were the mistakes. An error costs what its row adds to that.
-    members = is_member.sum(dim=1, keepdim=True)
-    lost = 1 - (members - is_member.cumsum(dim=1)) / (members + (1 - is_member).cumsum(dim=1))
+    members = found[:, -1:]
+    lost = 1 - (members - found).float() / (members + others)
     costs = torch.cat([lost[:, :1], lost[:, 1:] - lost[:, :-1]], dim=1)
     return torch.sum(errors * costs) / max(1, len(present))

@@ -7,6 +7,7 @@ from dpengine.kitti.dataset import SemanticKitti
 from dpengine.kitti.steps import prediction_step
 from dpengine.kitti.tables import per_class
 from dpengine.parallel.move import move
+from dpengine.parallel.thread_state import current_device
 from dpengine.training.state import State
 
 
@@ -39,6 +40,7 @@ class Pictures:
             state.log_image("val/iou_by_class", np.array(bars))
 
     def _predict(self, state: State) -> drawing.Classes:
-        with state.evaluating():
+        # A model on MinkowskiEngine works on the current device, wherever its tensors are.
+        with state.evaluating(), current_device(state.devices[0]):
             views = move(self._views, state.devices[0])
             return prediction_step(state.model, views).cpu().numpy()

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from dpengine.parallel.transfer import copy_all
+
 
 class Backup:
     """The values that some tensors had when it was made, or last taken."""
@@ -17,9 +19,7 @@ class Backup:
         return zip(self._tensors, self._copies, strict=True)
 
     def take(self) -> None:
-        if self._tensors:
-            with torch.no_grad():
-                torch._foreach_copy_(self._copies, self._tensors)
+        copy_all(self._copies, self._tensors)
 
     def restore(self) -> None:
         for tensor, copy in self:

@@ -5,12 +5,15 @@ threads issue them, so only the controlling thread calls them.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
 from torch.cuda import comm
 
-DEVICE_TYPE = "cuda"
+# Those that both NCCL and torch's `_foreach` kernels take.
+COMMON_DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
+COMMON_DTYPES |= {torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
 
 # The collectives return new tensors. Working in buckets bounds that extra memory.
 BUCKET_BYTES = 32 * 2**20
@@ -21,17 +24,36 @@ Rows = Sequence[Sequence[Tensor]]
 
 def pin(tensor: Tensor, destination: torch.device) -> Tensor:
     """Page-lock a host tensor that is bound for a GPU, so that its copy doesn't block."""
-    if destination.type == DEVICE_TYPE and tensor.is_cpu and tensor.layout == torch.strided:
-        # Pinning keeps strides, and an expanded tensor's can't be written to.
+    if destination.type != "cuda" or not tensor.is_cpu or tensor.layout != torch.strided:
+        return tensor
+    with torch.cuda.device(destination):  # pinning opens the current GPU
+        # It also keeps strides, and an expanded tensor's can't be written to.
         return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
-    return tensor
+
+
+@contextmanager
+def handed_over(tensors: Sequence[Tensor], streams: AbstractContextManager[None]) -> Iterator[None]:
+    """Enter other `streams`, on which tensors that are ready on the current one can then be used."""
+    on_gpus = [x for x in tensors if x.is_cuda]
+    ready = torch.cuda.current_stream() if on_gpus else None
+    with streams:
+        current = {x.device: torch.cuda.current_stream(x.device) for x in on_gpus}
+        for stream in current.values():
+            if ready is not None and stream != ready:
+                stream.wait_stream(ready)
+        for tensor in on_gpus:
+            tensor.record_stream(current[tensor.device])
+        yield
 
 
 def can_coalesce(tensors: Sequence[Tensor]) -> bool:
     """Whether the collectives take these counterparts of one tensor."""
     return all(
-        tensor.device.type == DEVICE_TYPE and tensor.layout == torch.strided and tensor.numel()
-        for tensor in tensors
+        x.is_cuda
+        and x.layout == torch.strided
+        and x.numel()
+        and (x.dtype.to_real() in COMMON_DTYPES and not x.is_conj())
+        for x in tensors
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpengine.parallel.transfer import to_device
+from dpengine.parallel.transfer import as_bytes, to_device
 
 
 class Divergence:
@@ -39,6 +39,8 @@ def differs(one: Any, other: Any, rounding: float = 100) -> Tensor | bool:
     if not one.numel() or one.layout != torch.strided or one.is_quantized:
         return False
     one, other = one.detach(), to_device(other.detach(), one.device)
+    if not one.is_floating_point() or one.itemsize == 1:  # many such types lack kernels
+        one, other = as_bytes(one), as_bytes(other)
     if one.is_cpu and torch.equal(one, other):  # the usual case, and it takes no memory
         return False
     if not one.is_floating_point():

@@ -12,6 +12,7 @@ from itertools import combinations
 import torch
 
 from dpengine.errors import UsageError
+from dpengine.parallel.thread_state import current_device
 
 SWITCH = "DPENGINE_PEER_COPIES"
 TIMEOUT_SECONDS = 30.0
@@ -39,7 +40,9 @@ def _try(first: torch.device, second: torch.device) -> bool:
 
     def copy() -> None:
         try:
-            outcome.append(all(torch.equal(sent.to(to).cpu(), known) for known, sent, to in trips))
+            with current_device(first):
+                arrived = [torch.equal(sent.to(to).cpu(), known) for known, sent, to in trips]
+            outcome.append(all(arrived))
         except RuntimeError:
             outcome.append(False)
 

@@ -47,6 +47,8 @@ class Replicas(Generic[M]):
         """For each replica, its counterparts of the master's tensors that can have gradients."""
         self.summing = Summing([[]])
         self.norms: list[Layer] = []
+        self.rnns: list[nn.RNNBase] = []
+        """Those of all replicas."""
         self.buffer_holders: list[nn.Module] = []
         self.hazard: str | None = None
         self._mirrors: Sequence[Mirror | None] = [None] * (len(devices) - 1)
@@ -174,9 +176,10 @@ class Replicas(Generic[M]):
             if tensor.device == original.device and self.shares(original)
         ]
         copies = [value for mirror in mirrors for value in mirror.objects]
-        for value in copies:
-            if isinstance(value, nn.RNNBase):
-                value.flatten_parameters()  # cuDNN wants them in one block
+        rnns = [value for value in copies if isinstance(value, nn.RNNBase)]
+        for rnn in rnns:
+            rnn.flatten_parameters()  # cuDNN wants them in one block
+        self.rnns = [*(x for x in survey.modules if isinstance(x, nn.RNNBase)), *rnns]
         self._copies = [Snapshot(mirror.objects) for mirror in mirrors]
         self._copies_changed = False
         self._snapshot = Snapshot(survey.private.values())

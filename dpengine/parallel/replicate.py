@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from dpengine.errors import UsageError
+from dpengine.parallel import cuda
 from dpengine.parallel.devices import Devices, resolve_devices
 from dpengine.parallel.hazards import hazard_in
 from dpengine.parallel.mirror import Mirror
 from dpengine.parallel.norm_layers import layers_of
 from dpengine.parallel.origin import origin_of, set_origin
 from dpengine.parallel.survey import Survey
+from dpengine.parallel.thread_state import Streams
 from dpengine.parallel.transfer import Broadcast, reduce, to_device
 
 M = TypeVar("M", bound=nn.Module)
@@ -71,7 +73,8 @@ def allocate(
         for index, (row, device) in enumerate(zip(rows, devices, strict=True)):
             destination = survey.destination(tensor, device)
             if destination == tensor.device and may_share(tensor, index):
-                row.append(wrap(tensor.detach(), tensor))
+                # With a version counter of its own: cuDNN moves an RNN's weights in place.
+                row.append(wrap(tensor.data, tensor))
             else:
                 row.append(wrap(torch.empty_like(tensor, device=destination), tensor))
                 targets[-1].append(row[-1])
@@ -103,6 +106,7 @@ class _Link(torch.autograd.Function):
     def forward(ctx: Any, copies: list[Tensor], *originals: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.devices = [original.device for original in originals]
+        ctx.streams = Streams(tensor.device for tensor in (*originals, *copies))
         return tuple(copies)
 
     @staticmethod
@@ -111,10 +115,12 @@ class _Link(torch.autograd.Function):
         addends = [
             [grad for grad in grads[index::count] if grad is not None] for index in range(count)
         ]
-        if torch.is_grad_enabled():  # a double backward needs a sum that is differentiable itself
-            return None, *map(_differentiable_sum, addends, ctx.devices)
-        # Autograd may still need the tensors that it passed in, and `reduce` overwrites its own.
-        return None, *reduce([[grad.clone() for grad in own] for own in addends], ctx.devices)
+        # Autograd has made only one device's stream current, and only that one wait for the grads.
+        with cuda.handed_over([x for own in addends for x in own], ctx.streams.applied()):
+            if torch.is_grad_enabled():  # a double backward needs a differentiable sum
+                return None, *map(_differentiable_sum, addends, ctx.devices)
+            # Autograd may still need the tensors that it passed in, and `reduce` overwrites.
+            return None, *reduce([[grad.clone() for grad in own] for own in addends], ctx.devices)
 
 
 def _differentiable_sum(addends: list[Tensor], device: torch.device) -> Tensor | None:

@@ -44,11 +44,15 @@ class Summing:
         return [grad for grad in map(_grad, self._leaves[replica][part]) if grad is not None]
 
     def separate(self, replica: int) -> None:
-        """Autograd may give two weights views of one gradient, which would be added to twice."""
+        """Autograd may give two weights views of one gradient, which would be added to twice.
+
+        It may also give a conjugate view, which neither NCCL nor torch's optimizers take.
+        """
         seen = set()
         for tensor in self._leaves[replica]:
             if (grad := tensor.grad) is not None and not grad.is_sparse:
-                if (storage := torch._C._storage_address(grad)) in seen:  # type: ignore[attr-defined]
+                storage = torch._C._storage_address(grad)  # type: ignore[attr-defined]
+                if storage in seen or grad.is_conj():
                     tensor.grad = grad.clone()
                 seen.add(storage)
 

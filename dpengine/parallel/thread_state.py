@@ -1,6 +1,6 @@
 """The settings that torch keeps per thread, carried from a caller into a worker."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -8,13 +8,32 @@ import torch
 from torch import overrides
 from torch.utils import _python_dispatch as dispatch
 
-from dpengine.parallel.devices import CPU
+
+def current_device(*devices: torch.device) -> AbstractContextManager[Any]:
+    """Make the first accelerator among `devices` this thread's current device.
+
+    Much of torch, and any code that says just "cuda", opens the current GPU. That is GPU 0 unless
+    it is set, whether or not the user listed it.
+    """
+    for device in devices:
+        if device.type != "cpu" and hasattr(module := getattr(torch, device.type), "device"):
+            context: AbstractContextManager[Any] = module.device(device.index)
+            return context
+    return nullcontext()
 
 
-def current_device(device: torch.device) -> AbstractContextManager[Any]:
-    """Make `device` this thread's current one, for code that says just "cuda"."""
-    module = None if device == CPU else getattr(torch, device.type)
-    return module.device(device.index) if module and hasattr(module, "device") else nullcontext()
+class Streams:
+    """The creating thread's current streams on `devices`, where those are not the default ones."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._streams = [each for device in set(devices) for each in _side_streams(device)]
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module, stream in self._streams:
+                stack.enter_context(module.stream(stream))
+            yield
 
 
 class ThreadState:
@@ -32,13 +51,12 @@ class ThreadState:
         self._function_modes = overrides._get_current_function_mode_stack()  # the default device
         self._dispatch_modes = dispatch._get_current_dispatch_mode_stack()
         # Of every device, because a copy between two is ordered by the current stream of both.
-        self._streams = [each for device in set(devices) for each in _side_streams(device)]
+        self._streams = Streams(devices)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for module, stream in self._streams:
-                stack.enter_context(module.stream(stream))
+            stack.enter_context(self._streams.applied())
             if self._inference:
                 stack.enter_context(torch.inference_mode())
             stack.enter_context(torch.set_grad_enabled(self._grad))

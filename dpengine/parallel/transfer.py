@@ -20,8 +20,29 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor
     if not peers.are_direct((tensor.device, device)):
         tensor = tensor.cpu()
-    # The host would read a non-blocking copy before it has arrived.
-    return cuda.pin(tensor, device).to(device, non_blocking=device.type != "cpu")
+    return cuda.pin(tensor, device).to(device, non_blocking=_may_skip_wait(device))
+
+
+@torch.no_grad()
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy tensors within their devices, in as few kernels as their dtypes allow."""
+    alike: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for target, source in zip(targets, sources, strict=True):
+        alike[target.dtype].append((target, source))
+    for dtype, pairs in alike.items():
+        if dtype.to_real() in cuda.COMMON_DTYPES:
+            torch._foreach_copy_(*zip(*pairs, strict=True))
+        else:
+            for target, source in pairs:
+                target.copy_(source)
+
+
+def _may_skip_wait(destination: torch.device) -> bool:
+    """Only on CUDA does torch keep a copy's source alive, and its readers in order, until it ends.
+
+    On Apple's MPS the source could be freed first, and the host would read its own copy too early.
+    """
+    return destination.type == "cuda"
 
 
 class Broadcast:
@@ -56,7 +77,7 @@ class Broadcast:
                 cuda.broadcast(list(zip(*columns, strict=True)))
             for target, source in self._copies:
                 is_direct = source.is_cpu or peers.are_direct((source.device, target.device))
-                target.copy_(source if is_direct else source.cpu(), non_blocking=not target.is_cpu)
+                target.copy_(source if is_direct else source.cpu(), _may_skip_wait(target.device))
 
 
 def reduce(
@@ -95,13 +116,15 @@ def add_rows(rows: cuda.Rows) -> None:
             torch._foreach_add_(on_device[device], list(row))
         else:
             on_device[device] = list(row)
-    totals, *others = subtotals = list(on_device.values())
-    if others and _can_coalesce([row[0] for row in subtotals]):
-        cuda.reduce([[tensor for tensor in row if tensor.numel()] for row in subtotals])
-    else:
-        for row in others:
-            for total, addend in zip(totals, row, strict=True):
-                total.add_(to_device(addend, total.device))
+    coalesced = []
+    for column in zip(*on_device.values(), strict=True) if len(on_device) > 1 else []:
+        if _can_coalesce(column):
+            coalesced.append(column)
+        else:
+            for addend in column[1:]:
+                column[0].add_(to_device(addend, column[0].device))
+    if coalesced:
+        cuda.reduce(list(zip(*coalesced, strict=True)))
 
 
 def _can_coalesce(column: Sequence[Tensor]) -> bool:
@@ -128,7 +151,7 @@ def read(values: Sequence[Any], via: torch.device) -> list[Any]:
         if isinstance(value, Tensor) and not value.is_cpu
     }
     # As bytes, tensors of any dtypes join without losing a digit.
-    parts = [to_device(_as_bytes(value), via) for value in remote.values()]
+    parts = [to_device(as_bytes(value), via) for value in remote.values()]
     chunks = torch.cat(parts).cpu().split([len(part) for part in parts])
     for (index, value), chunk in zip(remote.items(), chunks, strict=True):
         results[index] = chunk.clone().view(value.dtype).view(value.shape)
@@ -139,5 +162,5 @@ def _as_numbers(values: Sequence[Any]) -> list[Any]:
     return [x.item() if isinstance(x, Tensor) and x.ndim == 0 else x for x in values]
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)

@@ -44,6 +44,8 @@ class Workers:
         self._cores: int | None = None
         self.crew: Crew | None = None
         """The one at work."""
+        self.passes = 0
+        """How often `run` has been called."""
         self.seconds: dict[int, float] = defaultdict(float)
         """How long each replica has worked, in all."""
         self.stalled_seconds = 0.0
@@ -66,9 +68,9 @@ class Workers:
         threads, crew = torch.get_num_threads(), crew or Crew(len(jobs))
         cores = self._cores or threads
         shares = [cores] * len(jobs) if all_cores else _shares(cores, tuple(devices))
-        tasks = [_Task(job, crew, i, devices[i], shares[i]) for i, job in enumerate(jobs)]
+        tasks = [_Task(job, crew, i, devices, shares[i]) for i, job in enumerate(jobs)]
         own = tasks[0] if tasks and shares[0] == threads else None
-        self.crew = crew
+        self.crew, self.passes = crew, self.passes + 1
         try:
             if others := tasks[1:] if own else tasks:
                 self._hand_out(others, devices)
@@ -145,10 +147,16 @@ class Workers:
 
 class _Task:
     def __init__(
-        self, job: Callable[[], Any], crew: Crew, index: int, device: torch.device, cores: int
+        self,
+        job: Callable[[], Any],
+        crew: Crew,
+        index: int,
+        devices: Sequence[torch.device],
+        cores: int,
     ) -> None:
         self.job: Callable[[], Any] | None = job
-        self.crew, self.index, self.device, self.cores = crew, index, device, cores
+        self.crew, self.index, self.device, self.cores = crew, index, devices[index], cores
+        self._devices = devices
         self.set_cores = False
         self.core_seconds = 0.0
         self.result: Any = None
@@ -166,7 +174,7 @@ class _Task:
         clock = float if self.crew.in_turns else time.thread_time  # that is a system call
         try:
             started = clock()
-            with current_device(self.device):
+            with current_device(self.device, *self._devices):
                 self.result = self.crew.serve(self.index, self.job)
             self.core_seconds = clock() - started
         except Abandoned:
@@ -186,7 +194,7 @@ class _Task:
                 torch.set_num_threads(self.cores)
                 self.set_cores = True
             # The device comes first: leaving a stream restores the device that was current.
-            with current_device(self.device), self._state.applied():
+            with current_device(self.device, *self._devices), self._state.applied():
                 self._context.run(self.run)
         except BaseException as error:
             self.error = error

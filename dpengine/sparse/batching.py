@@ -8,6 +8,14 @@ from torch import Tensor
 
 from dpengine.parallel import clouds
 from dpengine.parallel.registry import BatchType, register_batch_type
+from dpengine.parallel.thread_state import current_device
+
+
+def coordinates_of(x: Any) -> Tensor:
+    """`x.C`. MinkowskiEngine makes it on demand, with a kernel on the current device."""
+    with current_device(x.F.device):
+        coordinates: Tensor = x.C
+    return coordinates
 
 
 def register_sparse_type(
@@ -18,17 +26,19 @@ def register_sparse_type(
     """`build(like, features, coordinates)` makes a tensor with the stride of `like`."""
 
     def select(x: Any, start: int, stop: int) -> Any:
-        rows = clouds.rows_of(x.C[:, 0], start, stop)
-        return build(x, x.F[rows], clouds.select(x.C, start, stop))
+        coordinates = coordinates_of(x)
+        rows = clouds.rows_of(coordinates[:, 0], start, stop)
+        return build(x, x.F[rows], clouds.select(coordinates, start, stop))
 
     def join(parts: Sequence[Any]) -> Any:
-        return build(parts[0], torch.cat([x.F for x in parts]), clouds.join([x.C for x in parts]))
+        coordinates = clouds.join([coordinates_of(x) for x in parts])
+        return build(parts[0], torch.cat([x.F for x in parts]), coordinates)
 
     batch_type = BatchType(
         move=move,
-        size=lambda x: clouds.count(x.C),
+        size=lambda x: clouds.count(coordinates_of(x)),
         select=select,
-        row_samples=lambda x: x.C[:, 0],
+        row_samples=lambda x: coordinates_of(x)[:, 0],
         join=join,
     )
     register_batch_type(cls, batch_type)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from dpengine.errors import UsageError
+from dpengine.parallel.thread_state import current_device
 from dpengine.parallel.transfer import to_device
-from dpengine.sparse.batching import register_sparse_type
+from dpengine.sparse.batching import coordinates_of, register_sparse_type
 
 _this_thread = threading.local()
 
@@ -39,18 +40,20 @@ def sparse_tensor(features: Tensor, coordinates: Tensor, tensor_stride: Any = 1)
     """An `ME.SparseTensor` with a coordinate manager of its own.
 
     Left to itself, ME may use a manager that all threads share without a lock, and gives the
-    thread every core.
+    thread every core. It works on the current device, whichever device its tensors are on.
     """
     if not len(coordinates):
         raise UsageError("MinkowskiEngine can crash on an empty cloud. Leave such batches out.")
     me = import_minkowski()
-    manager = me.CoordinateManager(
-        D=coordinates.shape[1] - 1,
-        num_threads=torch.get_num_threads(),
-        coordinate_map_type=getattr(me.CoordinateMapType, "CUDA" if features.is_cuda else "CPU"),
-    )
+    map_type = getattr(me.CoordinateMapType, "CUDA" if features.is_cuda else "CPU")
     coordinates = to_device(coordinates.int(), features.device).contiguous()
-    return me.SparseTensor(features, coordinates, tensor_stride, coordinate_manager=manager)
+    with current_device(features.device):
+        manager = me.CoordinateManager(
+            D=coordinates.shape[1] - 1,
+            num_threads=torch.get_num_threads(),
+            coordinate_map_type=map_type,
+        )
+        return me.SparseTensor(features, coordinates, tensor_stride, coordinate_manager=manager)
 
 
 def _move(x: Any, device: torch.device) -> Any:
@@ -63,8 +66,9 @@ def _move(x: Any, device: torch.device) -> Any:
     origin = (weakref.ref(x.coordinate_manager), x.coordinate_map_key, device)
     latest_origin, key, weak_manager = getattr(_this_thread, "latest", (None, None, lambda: None))
     if latest_origin == origin and (manager := weak_manager()) is not None:
-        return type(x)(features, coordinate_map_key=key, coordinate_manager=manager)
-    moved = sparse_tensor(features, x.C, x.tensor_stride)
+        with current_device(features.device):
+            return type(x)(features, coordinate_map_key=key, coordinate_manager=manager)
+    moved = sparse_tensor(features, coordinates_of(x), x.tensor_stride)
     if hasattr(x, "unique_index"):  # labels follow the maps of the rows that the user gave
         moved.unique_index = to_device(x.unique_index, device)
         moved.inverse_mapping = to_device(x.inverse_mapping, device)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from dpengine.errors import UsageError
+from dpengine.parallel.thread_state import current_device
 from dpengine.sparse.backends import Backend, get_backend
+from dpengine.sparse.indexing import select_rows
 from dpengine.sparse.tensor import require_rows
 
 
@@ -91,13 +93,18 @@ class MinkUNet(nn.Module):
         require_rows(features, coordinates)
         x = get_backend(self.backend).tensor(features, coordinates)
         output = self._run(x).F
-        return output if len(output) == len(features) else output[x.inverse_mapping.long()]
+        if len(output) == len(features):
+            return output
+        return select_rows(output, x.inverse_mapping.long())
 
     def _run(self, x: Any, after: Callable[[int, Any], Any] = lambda stage, x: x) -> Any:
         """`after` may change the output of the stem, which is stage 0, and of stages 1 to 8."""
         layers = get_backend(self.backend)
         full_precision = torch.autocast(x.F.device.type, enabled=False)
-        with nullcontext() if layers.has_half_precision else full_precision:
+        with (
+            current_device(x.F.device),  # MinkowskiEngine launches its kernels on the current one
+            nullcontext() if layers.has_half_precision else full_precision,
+        ):
             x = after(0, self.relu(self.bn0(self.conv0p1s1(x))))
             skips = []
             for number, names in enumerate(_ENCODER, 1):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dpengine.errors import UsageError
 from dpengine.sparse.backends import get_backend
+from dpengine.sparse.indexing import select_rows
 from dpengine.sparse.keys import distinct_rows
 from dpengine.sparse.minkunet import MinkUNet, Plan
 from dpengine.sparse.tensor import require_rows
@@ -71,11 +72,11 @@ class PointVoxelNet(nn.Module):
                 return x
             rows = _rows_in(x.C, coordinates, _MEETINGS[stage])[voxel]
             own = self.lifts[str(stage)](points)
-            points = own + x.F.index_select(0, rows)
+            points = own + select_rows(x.F, rows)
             return layers.with_features(x, x.F + pool(own, rows, len(x.F)).to(x.F.dtype))
 
         voxel_logits = self.unet._run(layers.tensor(features, coordinates), meet).F
-        logits = voxel_logits.index_select(0, rows) + self.head(points)
+        logits = select_rows(voxel_logits, rows) + self.head(points)
         places = kept.cumsum(0) * kept - 1
         return {"logits": to_points(logits, places, 0), "features": to_points(points, places, 0)}
 

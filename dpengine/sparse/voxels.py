@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dpengine.errors import UsageError
+from dpengine.sparse.indexing import select_rows, sum_rows
 from dpengine.sparse.keys import distinct_rows
 
 IGNORED = -100
@@ -65,12 +66,12 @@ def voxelize(points: Tensor, voxel_size: float) -> Voxels:
 def to_points(values: Tensor, point_voxel: Tensor, fill: float = IGNORED) -> Tensor:
     """For each point its voxel's row of `values`, or `fill` if it was left out (voxel -1)."""
     padded = torch.cat([values.new_full((1, *values.shape[1:]), fill), values])
-    return padded.index_select(0, point_voxel + 1)
+    return select_rows(padded, point_voxel + 1)
 
 
 def pool(values: Tensor, groups: Tensor, count: int) -> Tensor:
     """The mean row of each of `count` groups; zeros for an empty one."""
     values = values.to(torch.promote_types(values.dtype, torch.float32))
-    sums = values.new_zeros(count, values.shape[1]).index_add_(0, groups, values)
+    sums = sum_rows(values, groups, count)
     sizes = groups.new_zeros(count).scatter_add_(0, groups, torch.ones_like(groups))
     return sums / sizes.clamp(min=1)[:, None]

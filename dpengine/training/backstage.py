@@ -47,6 +47,11 @@ class Backstage:
         return self._workers.stalled_seconds
 
     @property
+    def progress(self) -> object:
+        """Changes at each part of a step, and at each pass of the replicas."""
+        return self.run.executor.stopwatch.last_lap, self._workers.passes
+
+    @property
     def crew(self) -> Crew | None:
         """Of the forward or backward that is under way."""
         return self._workers.crew

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
@@ -30,8 +30,13 @@ from dpengine.training.run import Run
 
 _ROUNDS = 2
 
-# What rounding alone stays well within. On GPUs, float32 convolutions keep just ten bits.
+# What rounding alone stays well within, unless the model amplifies it.
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 5e-3}
+
+# A larger difference is a fault only above this multiple of the model's own noise. The noise comes
+# in jumps, as when a ReLU's input changes sign, so it is measured several times.
+_NOISE_MARGIN = 3
+_NOISE_TRIALS = 4
 
 Grads = dict[str, Tensor]
 
@@ -45,7 +50,12 @@ def check(run: Run, loader: Iterable[Any]) -> CheckReport:
         )
     comparison, generators = _Comparison(run), Generators(run.executor.replicas.devices)
     per_round = 1 if run.executor.split else len(run.executor.replicas.devices)
-    with _undone(run.learner), generators.borrowed(), own_generators_kept(loader):
+    with (
+        _undone(run.learner),
+        generators.borrowed(),
+        own_generators_kept(loader),
+        reference.without_tf32(),
+    ):
         if not run.learner.model.training:  # as fit would
             run.learner.train()
         batches = list(islice(loader, _ROUNDS * per_round))
@@ -67,6 +77,12 @@ class _Comparison:
         self._report = CheckReport(list(map(str, devices)))
         self._outcomes: list[Outcome] = []
         self._reached: set[str] = set()
+        self._trainable = {name: x for name, x in run.learner.named_parameters() if x.requires_grad}
+        self._tolerance = max(
+            (_TOLERANCES.get(x.dtype.to_real(), 5e-2) for x in self._trainable.values()), default=0
+        )
+        self._differs_in_sequence = self._differs_as_one_batch = False
+        self._noise = 0.0  # the largest that has explained a difference
 
     def add_round(self, batches: Sequence[Any]) -> None:
         outcome, grads = self._in_parallel(batches)
@@ -81,12 +97,15 @@ class _Comparison:
             self._note("One device has too little memory for a round. Try with smaller batches.")
 
     def conclude(self) -> CheckReport:
-        trainable = {name: x for name, x in self._learner.named_parameters() if x.requires_grad}
-        unreached = [name.removeprefix("model.") for name in trainable if name not in self._reached]
-        tolerance = max(
-            (_TOLERANCES.get(x.dtype.to_real(), 5e-2) for x in trainable.values()), default=0
-        )
-        findings = diagnosis.Findings(self._report, self._outcomes, unreached, tolerance)
+        unreached = [x.removeprefix("model.") for x in self._trainable if x not in self._reached]
+        differs = self._differs_in_sequence, self._differs_as_one_batch
+        if self._noise and not any(differs):
+            self._note(
+                f"Rounding alone moves this model's gradient by {self._noise:.1e} or more on one "
+                "device, so the noise is too large to tell whether a difference of this size is a "
+                "fault. For a sharper check, use float64 for the model and its inputs."
+            )
+        findings = diagnosis.Findings(self._report, self._outcomes, unreached, *differs)
         self._report.problems = dict(findings.problems(self._executor, self._run.batches_per_step))
         return self._report
 
@@ -94,7 +113,8 @@ class _Comparison:
         self, batches: Sequence[Any], shards: list[Shard], grads: Grads
     ) -> bool:
         synced = [x.master for x in self._executor.replicas.norms if self._executor.is_synced(x)]
-        with _undone(self._learner):
+        is_mixed = len({device.type for device in self._executor.replicas.devices}) > 1
+        with _undone(self._learner), ExitStack() as stack:
             if synced and len(shards) > 1:  # one device can't sync batches that come in sequence
                 for layer in synced:
                     layer.eval()
@@ -102,30 +122,63 @@ class _Comparison:
                     return False
                 _, grads = self._in_parallel(batches)
             drew, expected = self._alone(shards)
-        self._report.in_sequence = max(self._report.in_sequence or 0, _difference(grads, expected))
+            if drew and is_mixed:  # each type of device draws other numbers from the same seed
+                stack.enter_context(self._without_dropout())
+                _, grads = self._in_parallel(batches)
+                still_draws, expected = self._alone(shards)
+                if still_draws:
+                    self._note("The step is random even in eval mode, and device types differ.")
+                    return True
+            difference = _difference(grads, expected)
+            self._report.in_sequence = max(self._report.in_sequence or 0, difference)
+            self._differs_in_sequence |= not self._is_rounding(difference, shards, expected)
         return drew
 
     def _compare_as_one_batch(self, batches: Sequence[Any], grads: Grads | None) -> None:
         whole = batches[0] if len(batches) == 1 else reference.joined(batches)
         if whole is None:
             return self._note("The batches differ in shape, so they were not compared as one.")
-        with _undone(self._learner):
+        shards = [Shard(whole, 1)]
+        with _undone(self._learner), ExitStack() as stack:
             try:
                 if grads is None:  # one batch would draw other dropout masks
-                    norms = [x.master for x in self._executor.replicas.norms if x.master.training]
-                    self._learner.eval()
-                    for layer in norms:
-                        layer.train()
+                    stack.enter_context(self._without_dropout())
                     _, grads = self._in_parallel(batches)
-                drew, expected = self._alone([Shard(whole, 1)])
+                drew, expected = self._alone(shards)
             except Exception as error:
                 return self._note(f"The step can't take the batches as one ({error!r}).")
-        if drew:
-            return self._note("The step is random even in eval mode, so one batch would differ.")
-        self._report.as_one_batch = max(
-            self._report.as_one_batch or 0, _difference(grads, expected)
-        )
+            if drew:
+                return self._note(
+                    "The step is random even in eval mode, so one batch would differ."
+                )
+            difference = _difference(grads, expected)
+            self._report.as_one_batch = max(self._report.as_one_batch or 0, difference)
+            self._differs_as_one_batch |= not self._is_rounding(difference, shards, expected)
         return None
+
+    def _without_dropout(self) -> AbstractContextManager[None]:
+        """Eval mode for all but BatchNorm. The caller undoes it."""
+        norms = [x.master for x in self._executor.replicas.norms if x.master.training]
+        self._learner.eval()
+        for layer in norms:
+            layer.train()
+        return reference.without_cudnn_rnns(self._learner)
+
+    def _is_rounding(self, difference: float, shards: Sequence[Shard], expected: Grads) -> bool:
+        """Whether one device's gradient moves about as far when its weights are rounded otherwise.
+
+        A deep network with BatchNorm can turn a change in the last bit into several percent.
+        """
+        if difference <= self._tolerance:
+            return True
+        for trial in range(_NOISE_TRIALS):
+            with _undone(self._learner):
+                reference.nudge_weights(self._learner, seed=trial)
+                noise = _difference(self._alone(shards)[1], expected)
+            if difference <= _NOISE_MARGIN * noise < math.inf:
+                self._noise = max(self._noise, noise)
+                return True
+        return False
 
     def _in_parallel(self, batches: Sequence[Any]) -> tuple[Outcome, Grads]:
         with _undone(self._learner):

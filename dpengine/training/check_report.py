@@ -16,11 +16,12 @@ class CheckReport:
     """What is wrong and what to do, by kind: "replication", "sharding", "inexact", "not finite",
     "no gradient", "state", "counts" or "load"."""
     notes: list[str] = field(default_factory=list)
-    """What could not be compared, and why."""
+    """What could not be compared, or could not be told from rounding, and why."""
 
     @property
     def ok(self) -> bool:
-        return not self.problems
+        """Whether training is correct. An uneven "load" only costs time, so it doesn't count."""
+        return self.problems.keys() <= {"load"}
 
     @property
     def gradient_difference(self) -> float | None:
@@ -40,6 +41,6 @@ class CheckReport:
                 ),
                 *(f"  Note: {note}" for note in self.notes),
                 *(f"  Problem ({kind}): {text}" for kind, text in self.problems.items()),
-                *(["  No problem found"] if self.ok else []),
+                *(["  No problem found"] if not self.problems else []),
             ]
         )

@@ -25,7 +25,9 @@ class Findings:
     outcomes: Sequence[Outcome]
     """One for each round that was tried."""
     unreached: Sequence[str]
-    tolerance: float
+    differs_in_sequence: bool
+    differs_as_one_batch: bool
+    """Whether the report's difference of that name is more than rounding explains."""
 
     def problems(self, executor: Executor, batches_per_step: int) -> Iterator[tuple[str, str]]:
         first = self.outcomes[0]
@@ -37,13 +39,13 @@ class Findings:
                 f"{divergence.listed(self.unreached)} got no gradient. If no batch uses them, "
                 "connect them to the loss or freeze them with requires_grad_(False).",
             )
-        if (self.report.in_sequence or 0) > self.tolerance:
+        if self.differs_in_sequence:
             yield (
                 "replication",
                 "Replicas don't compute what the model does. Look for state that one batch leaves "
                 "for the next, or for a global or cached tensor that replicas share.",
             )
-        elif (self.report.as_one_batch or 0) > self.tolerance:
+        elif self.differs_as_one_batch:
             yield (
                 "sharding",
                 "The loss over shards is not the loss over one batch. Unless another problem "
@@ -62,7 +64,7 @@ class Findings:
     def _uneven_shards(self) -> Iterator[tuple[str, str]]:
         rounds = [each.rounds[0] for each in self.outcomes if each.rounds[0]]
         kinds = {kind for each in self.outcomes for kind in each.weighting.kinds}
-        agrees = self.report.as_one_batch is not None and self.report.as_one_batch <= self.tolerance
+        agrees = self.report.as_one_batch is not None and not self.differs_as_one_batch
         per_weight = [{_size(s.batch, True) / s.weight for s in shards} for shards in rounds]
         if kinds == {"tensor"} and not agrees and any(len(sizes) > 1 for sizes in per_weight):
             yield (

@@ -12,6 +12,7 @@ import torch
 from dpengine.errors import UsageError
 from dpengine.parallel import hazards
 from dpengine.parallel.norm_layers import Layer
+from dpengine.parallel.recurrent import layer_by_layer
 from dpengine.parallel.running_stats import merging_statistics
 from dpengine.parallel.scatter import Shard
 from dpengine.parallel.turns import Rerun
@@ -113,6 +114,7 @@ class Gradients:
             torch.enable_grad(),
             replicas.summing.step(replicas.share, self._team, request.loss_scale) as shares,
             merging_statistics(unsynced, self._team) if unsynced else nullcontext(),
+            layer_by_layer(replicas.rnns) if replicas.rnns else nullcontext(),
         ):
             for number, shards in enumerate(rounds):
                 first = (*request.place, number * self._team.width)

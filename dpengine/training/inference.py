@@ -1,6 +1,6 @@
 """Evaluation and prediction on all replicas."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -48,7 +48,9 @@ def evaluate(
     return tally.results() | tally.scores()
 
 
-def predict(executor: Executor, loader: Iterable[Any], step: LearnerStep) -> Iterator[Any]:
+def predict(
+    executor: Executor, loader: Iterable[Any], step: LearnerStep
+) -> Generator[Any, None, None]:
     def outputs(round_: Round) -> list[Any]:
         own = round_.forward(lambda output, _: output if executor.split else _on_host(output))
         everyones = list(map(iter, team.exchange("predicting", own)))

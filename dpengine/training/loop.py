@@ -8,7 +8,6 @@ from typing import Any
 from dpengine.errors import UsageError
 from dpengine.parallel.devices import CPU
 from dpengine.parallel.move import pinned
-from dpengine.parallel.thread_state import current_device
 from dpengine.training import memory
 from dpengine.training.accumulation import Request
 from dpengine.training.commentary import Commentary
@@ -130,8 +129,7 @@ class Fit:
     def _read_ahead(self) -> None:
         run, device = self._run, self._run.executor.replicas.devices[0]
         run.executor.stopwatch.lap("reduce")
-        with current_device(device):  # or pinning would start up GPU 0
-            run.feed.read_ahead(run.batches_per_step, partial(pinned, device=device))
+        run.feed.read_ahead(run.batches_per_step, partial(pinned, device=device))
         run.executor.stopwatch.lap("read_ahead")
 
     def _step(self, batches: list[Any], state: State) -> None:

@@ -9,7 +9,13 @@ ADVICE = (
     "Out of memory. Lower the loader's batch size or the size of its samples (and raise "
     'batches_per_step to keep the update the same), or use precision="bf16".'
 )
-_SIGNS = ("DefaultCPUAllocator", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+_SIGNS = (
+    "DefaultCPUAllocator",
+    "out of memory",  # CUDA's runtime and driver, Triton, and Apple's MPS
+    "_STATUS_ALLOC_FAILED",  # cuBLAS, cuSPARSE, cuSOLVER, and cuDNN up to version 8
+    "_ALLOCATION_FAILED",  # cuDNN 9
+    "CUFFT_ALLOC_FAILED",
+)
 
 
 def is_exhausted(error: BaseException) -> bool:

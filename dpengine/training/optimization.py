@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from dpengine.errors import UsageError
+from dpengine.parallel.containers import leaves
+from dpengine.parallel.move import move
 from dpengine.parallel.workers import Share
 from dpengine.training.console import say
 from dpengine.training.finite import size_of
@@ -42,6 +44,17 @@ class Optimization:
         self._scheduled_steps: int | None = None
         self._unscheduled_rates: list[Any] = []
         self._loaded: dict[str, Any] | None = None
+
+    def move_to(self, device: torch.device) -> None:
+        """Move the model, and with it the state that optimizers keep beside its parameters."""
+        tensors = [*self._learner.parameters(), *self._learner.buffers()]
+        if all(tensor.device == device for tensor in tensors):
+            left_host = set()
+        else:
+            left_host = {id(tensor) for tensor in tensors if tensor.is_cpu}
+            self._learner.to(device)
+        for optimizer in self.optimizers:
+            _move_state(optimizer, left_host)
 
     def prepare(self, total_steps: int | None) -> None:
         """Get ready for a `fit`, after which the run will have made `total_steps`."""
@@ -198,6 +211,19 @@ class Optimization:
             )
         for parameter in held:  # nothing else resets those of a layer that left the model
             parameter.grad = None
+
+
+def _move_state(optimizer: Optimizer, left_host: set[int]) -> None:
+    """State on the host stays there unless its parameter has just left: it may be offloaded."""
+    states = getattr(optimizer, "state", {})
+    for group in optimizer.param_groups:
+        counts_on_device = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            for name, value in states.get(parameter, {}).items():
+                on_host = all(x.is_cpu for x in leaves(value) if isinstance(x, torch.Tensor))
+                follows = id(parameter) in left_host and (name != "step" or counts_on_device)
+                if follows or not on_host:
+                    states[parameter][name] = move(value, parameter.device)
 
 
 def _listed(value: Any) -> list[Any]:

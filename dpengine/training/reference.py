@@ -1,13 +1,15 @@
 """The one-device side of `Engine.check`: the user's own model and plain autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dpengine.errors import UsageError
 from dpengine.parallel import clouds
+from dpengine.parallel.backup import Backup
 from dpengine.parallel.containers import leaves, map_leaves
 from dpengine.parallel.devices import CPU
 from dpengine.parallel.gather import gather
@@ -18,6 +20,9 @@ from dpengine.parallel.scatter import Shard
 from dpengine.parallel.thread_state import current_device
 from dpengine.training.report import report_of
 from dpengine.training.steps import Learner, LearnerStep
+
+# In units of the dtype's epsilon. A sum of many terms is off by more than a single rounding.
+_NUDGE = 4
 
 
 def backward_alone(
@@ -41,6 +46,62 @@ def backward_alone(
         if isinstance(loss, Tensor) and loss.requires_grad:
             loss.backward()
     return drew
+
+
+def nudge_weights(model: nn.Module, seed: int) -> None:
+    """Change each weight at random in its last few bits, as rounding changes a layer's output."""
+    generator = torch.Generator().manual_seed(seed)
+    for weight, _ in Backup(model.parameters()):  # only those that a Backup can put back
+        if weight.is_floating_point() or weight.is_complex():
+            most = _NUDGE * torch.finfo(weight.dtype).eps
+            shares = torch.empty(weight.shape, device=CPU).uniform_(
+                -most, most, generator=generator
+            )
+            weight.data.addcmul_(weight.data, shares.to(weight.device, weight.dtype))
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Compute float32 with all of its 23 bits. TF32, cuDNN's default, keeps only ten."""
+    backends: Any = torch.backends
+    kernels = [
+        backends.cuda.matmul,
+        backends.mkldnn.matmul,
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+    ]
+    with ExitStack() as stack:
+        for kernel in kernels:
+            stack.callback(setattr, kernel, "fp32_precision", kernel.fp32_precision)
+        # torch has older switches too, and refuses to read one that disagrees with the newer ones.
+        # So they are set as well, unless the user's own settings already disagree.
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        for kernel in kernels:
+            kernel.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def without_cudnn_rnns(model: nn.Module) -> Iterator[None]:
+    """cuDNN refuses the backward of an RNN in eval mode. torch's own kernels allow it."""
+    was_enabled = torch.backends.cudnn.enabled
+    if any(map(_is_rnn, model.modules())):
+        torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+
+
+def _is_rnn(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return getattr(module, "original_name", None) in ("RNN", "LSTM", "GRU")
+    return isinstance(module, nn.RNNBase)
 
 
 def joined(batches: Sequence[Any]) -> Any:

@@ -3,7 +3,8 @@
 import os
 import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ FOLDER = "checkpoints"
 LAST, BEST = "last.pt", "best.pt"
 
 _NUMBERED = re.compile(r"(step|keep)-(\d+)\.pt")
+# Here an object appears only once it is whole, and there are no folders to make.
+_OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs"})
 
 
 def numbered(kind: str, step: int) -> str:
@@ -64,7 +67,10 @@ class Shelf:
 
 
 class RemoteShelf(Shelf):
-    """The same under an fsspec URL, such as s3://bucket/run."""
+    """The same under an fsspec URL, such as s3://bucket/run.
+
+    It uses only fsspec's calls for single files, because the others expand glob characters.
+    """
 
     def __init__(self, url: str, folder: str = f"/{FOLDER}") -> None:
         import fsspec  # slow to import
@@ -74,6 +80,10 @@ class RemoteShelf(Shelf):
             self.files, self.path = fsspec.url_to_fs(self._url)
         except (ImportError, ValueError) as error:
             raise UsageError(f"{url} can't be opened: {error}") from error
+        protocol = self.files.protocol
+        protocols = [protocol] if isinstance(protocol, str) else protocol
+        self._is_object_store = not _OBJECT_STORES.isdisjoint(protocols)
+        self._can_rename = type(self.files).mv is not fsspec.AbstractFileSystem.mv
 
     def __str__(self) -> str:
         return self._url
@@ -88,6 +98,38 @@ class RemoteShelf(Shelf):
         with tempfile.TemporaryDirectory() as folder:
             self.files.get_file(f"{self.path}/{name}", str(path := Path(folder, "checkpoint.pt")))
             return checkpoint.read(path, f"{self}/{name}")
+
+    def make_folder(self, name: str = "") -> None:
+        """Never makes a bucket, as `makedirs` would."""
+        if self._is_object_store:
+            return
+        bucket = self.path.partition("/")[0]  # empty where paths start at a root folder
+        if bucket and not self.files.exists(bucket):
+            raise FileNotFoundError(bucket)
+        self.files.makedirs(f"{self.path}/{name}".rstrip("/"), exist_ok=True)
+
+    def upload(self, source: Path, name: str) -> None:
+        self._write(partial(self.files.put_file, str(source)), name)
+
+    def copy(self, source: str, name: str) -> None:
+        """Within the store. Some, such as SFTP, raise `NotImplementedError`."""
+        self._write(partial(self.files.cp_file, f"{self.path}/{source}"), name)
+
+    def move(self, source: str, name: str) -> None:
+        old, new = f"{self.path}/{source}", f"{self.path}/{name}"
+        if self._can_rename and not self._is_object_store:
+            self.files.mv(old, new)
+        else:  # fsspec's general `mv` does the same, but takes the names for patterns
+            self.files.cp_file(old, new)
+            self.files.rm_file(old)
+
+    def _write(self, write_to: Callable[[str], object], name: str) -> None:
+        """A kill at any moment leaves the old file or the new one under `name`."""
+        if self._is_object_store:
+            write_to(f"{self.path}/{name}")
+        else:
+            write_to(f"{self.path}/.partial")
+            self.move(".partial", name)
 
 
 def read_newest(shelves: Collection[Shelf]) -> dict[str, Any] | None:

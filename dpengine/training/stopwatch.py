@@ -7,10 +7,10 @@ from collections import defaultdict
 class Stopwatch:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self._last = time.perf_counter()
+        self.last_lap = time.perf_counter()
 
     def lap(self, activity: str) -> None:
         """Book the time since the last lap."""
         now = time.perf_counter()
-        self.seconds[activity] += now - self._last
-        self._last = now
+        self.seconds[activity] += now - self.last_lap
+        self.last_lap = now
