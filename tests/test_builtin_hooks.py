@@ -132,10 +132,11 @@ def test_batch_norm_momentum_follows_the_epoch():
 
 
 def test_the_cache_is_released_at_the_interval(sim, monkeypatch):
-    monkeypatch.setattr(torch.sim, "empty_cache", lambda: sim.record("released"), raising=False)
+    released = []
+    monkeypatch.setattr(torch.sim, "empty_cache", lambda: released.append(None), raising=False)
     options = {"loss": F.cross_entropy, "hooks": [hooks.ReleaseCache("3 steps")]}
     engine_for(mlp().double(), [0, 1], **options).fit(labelled(), epochs=2)
-    assert sim.events["released"] == 2
+    assert len(released) == 2
 
 
 def test_the_trace_has_every_replicas_thread():

@@ -157,8 +157,9 @@ def test_a_fault_is_still_found_in_float32():
     assert "sharding" in engine_for(normed(), loss=F.cross_entropy).check(batches).problems
 
 
-def test_tf32_is_off_inside_and_restored(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+def test_tf32_is_off_inside_and_restored(request):
+    torch.set_float32_matmul_precision("high")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     seen = set()
 
     def switches():

@@ -33,7 +33,7 @@ def pin(tensor: Tensor, destination: torch.device) -> Tensor:
 
 @contextmanager
 def handed_over(tensors: Sequence[Tensor], streams: AbstractContextManager[None]) -> Iterator[None]:
-    """Enter other `streams`, on which tensors that are ready on the current one can then be used."""
+    """Enter other `streams`, and let them use tensors that are ready on the current one."""
     on_gpus = [x for x in tensors if x.is_cuda]
     ready = torch.cuda.current_stream() if on_gpus else None
     with streams:
