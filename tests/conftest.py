@@ -17,6 +17,9 @@ REAL_SCANS = Path(__file__).resolve().parents[2] / "shared" / "data" / "semantic
 SLOWEST = ("test_processes", "test_simulated")
 """They start first, so that the others can fill in around them."""
 
+# Otherwise transformers would download kernels when it finds a GPU.
+os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")
+
 
 def pytest_addoption(parser):
     parser.addoption("--simulated", action="store_true", help="run only on simulated devices")

@@ -173,7 +173,8 @@ def test_tf32_is_off_inside_and_restored(request):
     assert (seen, switches()) == ({(False, False)}, (True, True))
 
 
-def test_an_rnn_in_eval_mode_does_not_use_cudnn():
+def test_an_rnn_in_eval_mode_does_not_use_cudnn(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", True)
     seen = set()
 
     def step(model, batch):

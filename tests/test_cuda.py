@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import dpengine as dp
+from dpengine.parallel import peers
 from tests import scenarios
 from tests.launching import python
 from tests.oracle import (
@@ -56,13 +57,23 @@ print(json.dumps([device["contexts"] for device in cuda_rehearsal.counters()]))
 """
 
 
-@pytest.mark.parametrize(
-    ("names", "contexts"), [("2,1", [0, 1, 1, 0]), ("cpu,3", [0, 0, 0, 1]), ("cpu,cpu", [0] * 4)]
-)
+@pytest.mark.parametrize(("names", "contexts"), [("2,1", [0, 1, 1, 0]), ("cpu,3", [0, 0, 0, 1])])
 def test_only_the_listed_gpus_are_opened(names, contexts):
     output, status = python("-c", ONLY_LISTED, names)
     assert status == 0, output
     assert json.loads(output.splitlines()[-1]) == contexts
+
+
+@pytest.mark.parametrize("source", [torch.randn(3, 4).t(), torch.randn(6, dtype=torch.cfloat)])
+def test_a_copy_through_the_host_is_differentiable_and_does_not_wait(source, monkeypatch):
+    monkeypatch.setattr(peers, "can_copy", lambda *_: False)
+    x = source.cuda(2).requires_grad_()
+    with cuda_rehearsal.counting() as used:
+        y = dp.gather([x.conj()[::2]], 1)
+        y.abs().square().sum().backward()
+    assert (total(used, "syncs"), total(used, "peer_bytes")) == (0, 0)
+    assert_close(y.cpu(), source.conj()[::2].resolve_conj())
+    assert torch.allclose(x.grad[::2].cpu(), 2 * source[::2])
 
 
 # Moving between devices

@@ -38,12 +38,12 @@ def example(monkeypatch, name, *flags):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
 
 
-def assert_trained(run_dir, steps):
+def assert_trained(run_dir, steps, validates=True):
     logged = curves(run_dir)
     assert [point.step for point in logged["train/loss"]] == list(range(1, steps + 1))
     assert all(math.isfinite(point.value) for point in logged["train/loss"])
     assert logged["workload/mb_cuda_1"][-1].value > 0
-    assert any(tag.startswith("val/") for tag in logged)
+    assert any(tag.startswith("val/") for tag in logged) == validates
     assert torch.load(run_dir / "checkpoints/last.pt")["step"] == steps
 
 
@@ -101,7 +101,7 @@ def test_the_full_preset_in_counts_mode():
 def test_an_example(monkeypatch, name, flags):
     example(monkeypatch, name, *flags.split())
     (checkpoint,) = Path().glob("runs/*/checkpoints/last.pt")
-    assert_trained(checkpoint.parents[1], torch.load(checkpoint)["step"])
+    assert_trained(checkpoint.parents[1], torch.load(checkpoint)["step"], "volume" not in name)
 
 
 def test_the_language_model_example(monkeypatch):

@@ -68,7 +68,7 @@ def test_repeated_and_mixed_devices(sim, order):
 
 @pytest.fixture
 def unchecked_peers():
-    checks = (peers.are_direct, peers._try)
+    checks = (peers.can_use_nccl, peers._try_copy)
     for check in checks:
         check.cache_clear()
     yield

@@ -6,10 +6,11 @@ threads issue them, so only the controlling thread calls them.
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.cuda import comm
+from torch.cuda import comm, nccl
 
 # Those that both NCCL and torch's `_foreach` kernels take.
 COMMON_DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
@@ -29,6 +30,31 @@ def pin(tensor: Tensor, destination: torch.device) -> Tensor:
     with torch.cuda.device(destination):  # pinning opens the current GPU
         # It also keeps strides, and an expanded tensor's can't be written to.
         return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+
+
+def peer_copy_would_open_a_gpu() -> bool:
+    """At its first copy from one GPU to another, torch makes events on every GPU that it sees."""
+    return not all(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+
+
+class CopyThroughHost(torch.autograd.Function):
+    """A copy from one GPU to another by way of pinned memory, for which the host doesn't wait."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, destination: torch.device) -> Tensor:
+        ctx.source = tensor.device
+        with torch.cuda.device(tensor.device):
+            staged = tensor.resolve_conj().resolve_neg().to("cpu", non_blocking=True)
+            torch.cuda.current_stream(destination).wait_stream(torch.cuda.current_stream())
+            return staged.to(destination, non_blocking=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return CopyThroughHost.apply(grad, ctx.source), None  # type: ignore[no-untyped-call]
+
+
+def has_nccl(tensors: Sequence[Tensor]) -> bool:
+    return torch.distributed.is_nccl_available() and bool(nccl.is_available(tensors))
 
 
 @contextmanager

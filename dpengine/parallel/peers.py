@@ -1,63 +1,109 @@
-"""Whether one accelerator can copy straight to another.
+"""Whether accelerators can send to each other directly, or must go through the host.
 
-With an IOMMU or on some consumer cards, such copies deliver zeros or never finish, and no error.
+With an IOMMU or on some consumer cards, direct copies deliver zeros or never finish, and raise no
+error. So each route is tried once, with a known pattern, before it is used.
 """
 
 import os
 import threading
 import warnings
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import combinations
 
 import torch
+from torch import Tensor
 
 from dpengine.errors import UsageError
+from dpengine.parallel import cuda
 from dpengine.parallel.thread_state import current_device
 
 SWITCH = "DPENGINE_PEER_COPIES"
 TIMEOUT_SECONDS = 30.0
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
-@cache
-def are_direct(devices: tuple[torch.device, ...]) -> bool:
-    """Whether copies among these need not go through the host. Each pair is tried once."""
-    accelerators = sorted({device for device in devices if device.type != "cpu"}, key=str)
+def check(devices: Sequence[torch.device]) -> None:
+    """Try the routes among these now, and not in the middle of a step."""
+    accelerators = tuple(device for device in dict.fromkeys(devices) if device.type != "cpu")
+    if not can_use_nccl(accelerators):
+        for pair in combinations(accelerators, 2):
+            can_copy(*pair)
+
+
+def can_copy(source: torch.device, destination: torch.device) -> bool:
+    if "cpu" in (source.type, destination.type):
+        return True
+    if source.type == "cuda" and cuda.peer_copy_would_open_a_gpu():
+        return False
     with _lock:
-        verdicts = [_try(*pair) for pair in combinations(accelerators, 2)]
-    return all(verdicts)
+        return _try_copy(*sorted([source, destination], key=str))
 
 
 @cache
-def _try(first: torch.device, second: torch.device) -> bool:
+def can_use_nccl(gpus: tuple[torch.device, ...]) -> bool:
+    if len(gpus) < 2 or any(gpu.type != "cuda" for gpu in gpus):
+        return False
+    known = _pattern()
+    rows = [[(known * (place == 0)).to(gpu)] for place, gpu in enumerate(gpus)]
+    if not cuda.has_nccl([row[0] for row in rows]):
+        return False
+    # Where a plain copy is corrupted, NCCL is likely to hang.
+    pairs = [] if cuda.peer_copy_would_open_a_gpu() else combinations(gpus, 2)
+    if not all([can_copy(*pair) for pair in pairs]):  # noqa: C419 (each pair gets its warning)
+        return False
+
+    def round_trip() -> bool:
+        cuda.broadcast(rows)
+        cuda.reduce(rows)
+        return torch.equal(rows[0][0].cpu(), known * len(gpus))
+
+    with _lock:
+        return _passes(round_trip, gpus)
+
+
+@cache
+def _try_copy(first: torch.device, second: torch.device) -> bool:
+    # Different each way, or memory that one copy left behind could pass for the other.
+    known = _pattern()
+    trips = [(known, known.to(first), second), (-known, (-known).to(second), first)]
+
+    def round_trip() -> bool:
+        return all(torch.equal(sent.to(to).cpu(), expected) for expected, sent, to in trips)
+
+    return _passes(round_trip, (first, second))
+
+
+def _pattern() -> Tensor:
+    return torch.arange(1, 2**16, device="cpu")
+
+
+def _passes(trial: Callable[[], bool], devices: Sequence[torch.device]) -> bool:
     if os.environ.get(SWITCH) == "0":
         return False
-    # Different each way, or memory that one copy left behind could pass for the other.
-    pattern = torch.arange(1, 2**16, device="cpu")
-    trips = [(pattern, pattern.to(first), second), (-pattern, (-pattern).to(second), first)]
     outcome: list[bool] = []
 
-    def copy() -> None:
+    def run() -> None:
         try:
-            with current_device(first):
-                arrived = [torch.equal(sent.to(to).cpu(), known) for known, sent, to in trips]
-            outcome.append(all(arrived))
+            with current_device(*devices):
+                outcome.append(trial())
         except RuntimeError:
             outcome.append(False)
 
-    thread = threading.Thread(target=copy, name="dpengine-peer-check", daemon=True)
+    thread = threading.Thread(target=run, name="dpengine-peer-check", daemon=True)
     thread.start()
     thread.join(TIMEOUT_SECONDS)
+    names = " and ".join(map(str, devices))
     if not outcome:  # the devices are stuck now, so there is no falling back
         raise UsageError(
-            f"A copy between {first} and {second} hangs, as happens with an IOMMU or PCI access "
-            f"control. Start again with {SWITCH}=0 in the environment, to copy through the host."
+            f"A copy between {names} hangs, as happens with an IOMMU or PCI access control. Start "
+            f"again with {SWITCH}=0 in the environment, to copy through the host."
         )
     if not outcome[0]:
         warnings.warn(
-            f"Copies between {first} and {second} arrive corrupted, so they will go through the "
-            "host, which is slower. An IOMMU or PCI access control is the usual cause.",
+            f"Copies between {names} arrive corrupted, so they will go through the host, which is "
+            "slower. An IOMMU or PCI access control is the usual cause.",
             stacklevel=2,
         )
     return outcome[0]

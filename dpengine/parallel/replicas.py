@@ -59,7 +59,7 @@ class Replicas(Generic[M]):
         self._backup: Backup | None = None
         self._written: dict[int, Tensor] | None = None
         self._last_cleared: list[Tensor] = []
-        peers.are_direct(self.devices)  # finds out now, and not in the middle of a step
+        peers.check(self.devices)
 
     def refresh(self, trial_calls: Iterable[Callable[[], object]] = ()) -> None:
         """Give every replica the master's present weights, buffers and settings.

@@ -18,7 +18,9 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A differentiable copy, queued on the current stream; the tensor itself if already there."""
     if tensor.device == device:
         return tensor
-    if not peers.are_direct((tensor.device, device)):
+    if not peers.can_copy(tensor.device, device):
+        if tensor.is_cuda and tensor.layout == torch.strided:
+            return cuda.CopyThroughHost.apply(tensor, device)  # type: ignore[no-any-return,no-untyped-call]
         tensor = tensor.cpu()
     return cuda.pin(tensor, device).to(device, non_blocking=_may_skip_wait(device))
 
@@ -76,8 +78,11 @@ class Broadcast:
             for columns in self._coalesced.values():
                 cuda.broadcast(list(zip(*columns, strict=True)))
             for target, source in self._copies:
-                is_direct = source.is_cpu or peers.are_direct((source.device, target.device))
-                target.copy_(source if is_direct else source.cpu(), _may_skip_wait(target.device))
+                if source.device != target.device and not peers.can_copy(
+                    source.device, target.device
+                ):
+                    source = to_device(source, target.device)
+                target.copy_(source, _may_skip_wait(target.device))
 
 
 def reduce(
@@ -128,7 +133,7 @@ def add_rows(rows: cuda.Rows) -> None:
 
 
 def _can_coalesce(column: Sequence[Tensor]) -> bool:
-    return cuda.can_coalesce(column) and peers.are_direct(tuple(x.device for x in column))
+    return cuda.can_coalesce(column) and peers.can_use_nccl(tuple(x.device for x in column))
 
 
 def _add(total: Tensor, addend: Tensor) -> Tensor:
