@@ -34,7 +34,8 @@ def pin(tensor: Tensor, destination: torch.device) -> Tensor:
 
 def peer_copy_would_open_a_gpu() -> bool:
     """At its first copy from one GPU to another, torch makes events on every GPU that it sees."""
-    return not all(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+    is_open = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    return not all(map(is_open, range(torch.cuda.device_count())))
 
 
 class CopyThroughHost(torch.autograd.Function):

@@ -57,7 +57,9 @@ def can_use_nccl(gpus: tuple[torch.device, ...]) -> bool:
     def round_trip() -> bool:
         cuda.broadcast(rows)
         cuda.reduce(rows)
-        return torch.equal(rows[0][0].cpu(), known * len(gpus))
+        # Reading every row also waits for every GPU, before the caller's streams reuse the memory.
+        total, *copies = [row[0].cpu() for row in rows]
+        return torch.equal(total, known * len(gpus)) and all(map(known.equal, copies))
 
     with _lock:
         return _passes(round_trip, gpus)

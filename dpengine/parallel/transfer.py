@@ -33,7 +33,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         alike[target.dtype].append((target, source))
     for dtype, pairs in alike.items():
         if dtype.to_real() in cuda.COMMON_DTYPES:
-            torch._foreach_copy_(*zip(*pairs, strict=True))
+            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
         else:
             for target, source in pairs:
                 target.copy_(source)
