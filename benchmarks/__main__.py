@@ -23,8 +23,8 @@ from benchmarks.scans import scans
 from benchmarks.timing import print_table
 from dpengine.distributed.cores import usable_cores
 from dpengine.errors import UsageError
-from dpengine.parallel import interpreter
-from dpengine.parallel.devices import resolve_devices
+from dpengine.parallel.device.resolve import resolve_devices
+from dpengine.parallel.threads import interpreter
 
 BENCHMARKS = {
     "soak": soak.soak,  # first, while memory holds nothing else

@@ -3,26 +3,26 @@
 from dpengine import hooks, sparse
 from dpengine.engine import Engine
 from dpengine.errors import InexactWarning, ProcessError, UsageError
-from dpengine.parallel.apply import parallel_apply
-from dpengine.parallel.data_parallel import DataParallel
-from dpengine.parallel.devices import resolve_devices
-from dpengine.parallel.gather import gather
-from dpengine.parallel.markers import Clouds, Fields, Samples, Shared
-from dpengine.parallel.registry import BatchType, register_batch_type
-from dpengine.parallel.replicate import replicate
-from dpengine.parallel.scatter import scatter
-from dpengine.parallel.turns import one_at_a_time
-from dpengine.training.check_report import CheckReport
-from dpengine.training.criteria import counted
+from dpengine.parallel.batch.markers import Clouds, Fields, Samples, Shared
+from dpengine.parallel.batch.registry import BatchType, register_batch_type
+from dpengine.parallel.device.resolve import resolve_devices
+from dpengine.parallel.functional.apply import parallel_apply
+from dpengine.parallel.functional.data_parallel import DataParallel
+from dpengine.parallel.functional.gather import gather
+from dpengine.parallel.functional.replicate import replicate
+from dpengine.parallel.functional.scatter import scatter
+from dpengine.parallel.threads.serial import one_at_a_time
+from dpengine.training.check.report import CheckReport
+from dpengine.training.checkpoint.weights import load_weights
+from dpengine.training.data.loaders import Capped, Sharded
 from dpengine.training.history import History
-from dpengine.training.loaders import Capped, Sharded
-from dpengine.training.metric import Metric
-from dpengine.training.precision import Precision
-from dpengine.training.quantity import Mean, Sum
-from dpengine.training.schedules import warmup_and_decay
+from dpengine.training.losses.criteria import counted
+from dpengine.training.losses.metric import Metric
+from dpengine.training.losses.quantity import Mean, Sum
+from dpengine.training.losses.whole_batch import WholeBatch
+from dpengine.training.optim.precision import Precision
+from dpengine.training.optim.schedules import warmup_and_decay
 from dpengine.training.state import State
-from dpengine.training.weights import load_weights
-from dpengine.training.whole_batch import WholeBatch
 from dpengine.version import __version__
 
 __all__ = [

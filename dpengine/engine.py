@@ -10,29 +10,36 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from dpengine.distributed.joining import own_devices, team_for
+from dpengine.distributed.joining import own_devices, world_for
 from dpengine.errors import UsageError, require_positive
 from dpengine.hooks.defaults import assemble
 from dpengine.hooks.mirror import Mirror
 from dpengine.hooks.validation import Validation
-from dpengine.parallel.data_parallel import DataParallel
-from dpengine.parallel.devices import Devices
-from dpengine.parallel.replicas import Replicas
-from dpengine.parallel.thread_state import current_device
-from dpengine.training import checkpoint, inference, shelf
+from dpengine.log import logger, plural, recording
+from dpengine.parallel.device.current import current_device
+from dpengine.parallel.device.resolve import Devices
+from dpengine.parallel.functional.data_parallel import DataParallel
+from dpengine.parallel.replica.replicas import Replicas
+from dpengine.training import inference
 from dpengine.training import run_dir as folders
-from dpengine.training.check import check
-from dpengine.training.check_report import CheckReport
-from dpengine.training.console import plural, say, transcribed
-from dpengine.training.executor import Executor
+from dpengine.training.check.comparison import check
+from dpengine.training.check.report import CheckReport
+from dpengine.training.checkpoint import checkpoint_file, store
+from dpengine.training.data.loaders import is_one_shot, require_loader
 from dpengine.training.history import History
 from dpengine.training.hook_list import HookList
-from dpengine.training.loaders import is_one_shot, require_loader
 from dpengine.training.loop import Fit
-from dpengine.training.optimization import Optimization, Optimizers, Schedulers
-from dpengine.training.precision import Precision
+from dpengine.training.optim.optimization import Optimization, Optimizers, Schedulers
+from dpengine.training.optim.precision import Precision
 from dpengine.training.run import Run
-from dpengine.training.steps import Learner, Step, default_prediction, default_step, on_model
+from dpengine.training.runner import ReplicaRunner
+from dpengine.training.step_functions import (
+    Learner,
+    Step,
+    default_prediction,
+    default_step,
+    on_model,
+)
 
 PathLike = str | os.PathLike[str]
 
@@ -85,10 +92,10 @@ class Engine:
         precision = precision if isinstance(precision, Precision) else Precision(precision)
         self.model = model
         self.devices = own_devices(devices)
-        self._team = team = team_for(self.devices)
+        self._world = world = world_for(self.devices)
         learner = Learner(model, loss)
         self._run = Run(
-            Executor(Replicas(learner, self.devices), split, precision, sync_bn, team),
+            ReplicaRunner(Replicas(learner, self.devices), split, precision, sync_bn, world),
             default_step if step is None else on_model(step),
             Optimization(learner, optimizer, scheduler, clip_norm),
             HookList(assemble(hooks, default_hooks)),
@@ -97,7 +104,7 @@ class Engine:
         )
         validations = (hook for hook in self._run.hooks.hooks if isinstance(hook, Validation))
         self._run.validation_step = next(validations).step
-        self._use_run_dir(shelf.local_path(run_dir).absolute() if run_dir else None)
+        self._use_run_dir(store.local_path(run_dir).absolute() if run_dir else None)
         self._wants_default_dir = run_dir is None
         self._owns_dir = False
         self._place_model()
@@ -110,7 +117,7 @@ class Engine:
     @property
     def is_main(self) -> bool:
         """Whether this is the process that logs and saves. Without torchrun, it is."""
-        return self._team.is_main
+        return self._world.is_main
 
     def fit(
         self,
@@ -134,15 +141,15 @@ class Engine:
         if resume is True and (self.run_dir is None or self._wants_default_dir):
             raise UsageError("resume=True needs a run to resume. Pass run_dir= to the Engine.")
         if self.run_dir is None and self._wants_default_dir:
-            self._use_run_dir(self._team.from_main(folders.create_default))
+            self._use_run_dir(self._world.from_main(folders.create_default))
         lock = folders.locked(self._run.directory) if self._run.directory else nullcontext()
-        with current_device(*self.devices), transcribed(), self._team.together(), lock:
+        with current_device(*self.devices), recording(), self._world.together(), lock:
             self._place_model()
             if resume:
                 self._resume(resume)
             fit = Fit(self._run, loader, epochs, steps)
             if fit.is_complete:
-                say(f"Nothing to train: the run has made {plural(self._run.step, 'step')}")
+                logger.info(f"Nothing to train: the run has made {plural(self._run.step, 'step')}")
             # A run that was stopped at its very end may yet owe its validation, or an upload.
             if not fit.is_complete or (resume is True and fit.is_at_its_end):
                 self._claim_run_dir()
@@ -156,16 +163,16 @@ class Engine:
         """
         require_loader(loader, "The loader")
         with current_device(*self.devices):
-            with self._team.together():
+            with self._world.together():
                 self._place_model()
-                self._team.align(self._run.learner)
+                self._world.align(self._run.learner)
             return self._run.evaluate(loader, step)
 
     def predict(self, loader: Iterable[Any], step: Step | None = None) -> Iterator[Any]:
         """Lazily, one output per batch: in loader order, detached and on the CPU."""
         require_loader(loader, "The loader")
         own_step = default_prediction if step is None else on_model(step)
-        return self._lazily_on_devices(inference.predict(self._run.executor, loader, own_step))
+        return self._lazily_on_devices(inference.predict(self._run.runner, loader, own_step))
 
     def check(self, loader: Iterable[Any]) -> CheckReport:
         """Compare the devices with one, on the loader's first batches, and print what was found.
@@ -176,7 +183,7 @@ class Engine:
         with current_device(*self.devices):
             self._place_model()
             report = check(self._run, loader)
-        say(str(report))
+        logger.info(str(report))
         return report
 
     def save(self, path: PathLike) -> None:
@@ -185,7 +192,7 @@ class Engine:
 
     def export(self, path: PathLike) -> None:
         """Write the model's state dict alone, for `load_state_dict` or `dp.load_weights`."""
-        self._write(path, lambda: checkpoint.on_host(self.model.state_dict()))
+        self._write(path, lambda: checkpoint_file.on_host(self.model.state_dict()))
 
     def load(self, path: PathLike) -> None:
         """Return to a checkpoint, from which a later `fit` continues.
@@ -193,7 +200,7 @@ class Engine:
         Takes "last" or "best", or the path or URL of a checkpoint or of a run's folder.
         """
         if path not in ("last", "best"):
-            self._run.load(self._team.from_main(lambda: shelf.read_from(path)))
+            self._run.load(self._world.from_main(lambda: store.read_from(path)))
             if self.run_dir is not None:
                 source = Path(path).expanduser().resolve()
                 self._owns_dir |= source.is_relative_to(self.run_dir.resolve())
@@ -201,8 +208,8 @@ class Engine:
         if self.run_dir is None:
             raise UsageError(f"load({path!r}) needs a run folder. Pass run_dir= to the Engine.")
         shelves = self._shelves(self.run_dir)
-        read = shelf.read_best if path == "best" else shelf.read_newest
-        contents = self._team.from_main(lambda: read(shelves))
+        read = store.read_best if path == "best" else store.read_newest
+        contents = self._world.from_main(lambda: read(shelves))
         if contents is None:
             hint = " It is saved when a validation score improves." * (path == "best")
             raise UsageError(f'There is no checkpoint "{path}" in {shelves[0]}.{hint}')
@@ -228,27 +235,29 @@ class Engine:
     def _resume(self, source: Literal[True] | PathLike) -> None:
         if source is not True:
             self.load(source)
-        elif contents := self._team.from_main(self._newest):
+        elif contents := self._world.from_main(self._newest):
             self._run.load(contents)
         else:
-            say(f"No checkpoint in {self.run_dir}: starting fresh")
+            logger.info(f"No checkpoint in {self.run_dir}: starting fresh")
         self._owns_dir |= source is True
         if self._run.step:
-            say(f"Resuming from step {self._run.step}")
+            logger.info(f"Resuming from step {self._run.step}")
 
     def _newest(self) -> dict[str, Any] | None:
-        return shelf.read_newest(self._shelves(self.run_dir)) if self.run_dir else None
+        return store.read_newest(self._shelves(self.run_dir)) if self.run_dir else None
 
     def _write(self, path: PathLike, contents: Callable[[], Any]) -> None:
-        file = shelf.local_path(path)
-        self._team.after_main(f"writing {file.name}", lambda: checkpoint.write(file, contents()))
+        file = store.local_path(path)
+        self._world.after_main(
+            f"writing {file.name}", lambda: checkpoint_file.write(file, contents())
+        )
 
     def _use_run_dir(self, path: Path | None) -> None:
         self._run_dir, self._run.directory = path, path if self.is_main else None
 
-    def _shelves(self, run_dir: Path) -> list[shelf.Shelf]:
+    def _shelves(self, run_dir: Path) -> list[store.Shelf]:
         mirrors = [hook.shelf for hook in self._run.hooks.hooks if isinstance(hook, Mirror)]
-        return [shelf.Shelf(run_dir), *mirrors]
+        return [store.Shelf(run_dir), *mirrors]
 
     def _claim_run_dir(self) -> None:
         if self._run.directory and not self._owns_dir and folders.holds_a_run(self._run.directory):

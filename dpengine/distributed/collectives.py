@@ -13,8 +13,8 @@ from torch.distributed.algorithms.model_averaging.utils import average_parameter
 
 from dpengine.distributed.messages import Messenger
 from dpengine.errors import UsageError
-from dpengine.parallel.thread_state import current_device
-from dpengine.parallel.transfer import copy_all
+from dpengine.parallel.device.current import current_device
+from dpengine.parallel.device.transfer import copy_all
 
 BUCKET_BYTES = 8 * 2**20
 _IN_FLIGHT = 4  # buckets; each is a copy

@@ -14,19 +14,19 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 from tqdm import tqdm
 
 from dpengine.errors import UsageError
-from dpengine.parallel.generators import Generators, derive_seed
-from dpengine.parallel.team import Owned, Team
-from dpengine.training import loaders
-from dpengine.training.loaders import Capped, Sharded, Wrapper
+from dpengine.parallel.threads.generators import Generators, derive_seed
+from dpengine.parallel.world import Owned, World
+from dpengine.training.data import loaders
+from dpengine.training.data.loaders import Capped, Sharded, Wrapper
 
 _CHUNK = 1024  # batches
 
 
 def dealt(
-    loader: Iterable[Any], team: Team, owners: Sequence[int], split: bool, training: bool
+    loader: Iterable[Any], world: World, owners: Sequence[int], split: bool, training: bool
 ) -> Iterable[Any]:
     """`owners` gives each replica's process."""
-    deal = partial(dealt, team=team, owners=owners, split=split, training=training)
+    deal = partial(dealt, world=world, owners=owners, split=split, training=training)
     if isinstance(loader, _Dealt | _Interleaved):
         return loader
     if isinstance(loader, Capped):
@@ -42,13 +42,13 @@ def dealt(
                 "split=True cuts each batch over all processes' devices, so they need the same "
                 "batches. Leave out split, or the sharding."
             )
-        if loaders.shards_of(loader) not in (1, team.size):
+        if loaders.shards_of(loader) not in (1, world.size):
             raise UsageError(
-                f"The DistributedSampler makes {loaders.shards_of(loader)} shards for {team.size} "
+                f"The DistributedSampler makes {loaders.shards_of(loader)} shards for {world.size} "
                 "processes. Leave it out: the Engine deals the batches."
             )
-        return _Interleaved(loader if training else _without_padding(loader), team, owners)
-    return _Dealt(loader, team, owners, training) if _is_indexed(loader) and not split else loader
+        return _Interleaved(loader if training else _without_padding(loader), world, owners)
+    return _Dealt(loader, world, owners, training) if _is_indexed(loader) and not split else loader
 
 
 def _is_indexed(loader: Any) -> bool:
@@ -63,18 +63,18 @@ def _is_indexed(loader: Any) -> bool:
 class _Dealt(Wrapper):
     """A DataLoader whose batches go to the replicas in turn."""
 
-    def __init__(self, loader: Any, team: Team, owners: Sequence[int], training: bool) -> None:
-        self._team, self._owners, self._training = team, owners, training
+    def __init__(self, loader: Any, world: World, owners: Sequence[int], training: bool) -> None:
+        self._world, self._owners, self._training = world, owners, training
         self.loader, self._indices = _with_other_indices(loader)
         self._dataset = loader.dataset
-        start = partial(_start_worker, team.rank, loader.worker_init_fn)
+        start = partial(_start_worker, world.rank, loader.worker_init_fn)
         vars(self.loader).update(worker_init_fn=start, in_order=True)
 
     def __len__(self) -> int:
         return len(self._indices.original)
 
     def __iter__(self) -> Iterator[Owned]:
-        rank, host = self._team.rank, Generators([])
+        rank, host = self._world.rank, Generators([])
         order = _undisturbed(self._indices.original) if self._training else self._listed()
         everyones, ahead = tee(zip(cycle(self._owners), order))
         self._indices.chosen = (indices for owner, indices in ahead if owner == rank)
@@ -92,14 +92,14 @@ class _Dealt(Wrapper):
 
     def _listed(self) -> list[Any]:
         """Only training gives all processes the same random state to shuffle with."""
-        host, seed = Generators([]), loaders.shared_seed(self._team)
+        host, seed = Generators([]), loaders.shared_seed(self._world)
         with host.borrowed():
             host.seed(seed)
             return list(self._indices.original)
 
     def _require_same(self, indices: Any) -> None:
         traits = (indices, loaders.length_of(self), list(_subsets(self._dataset)))
-        if len(set(self._team.exchange("starting a pass", crc32(repr(traits).encode())))) > 1:
+        if len(set(self._world.exchange("starting a pass", crc32(repr(traits).encode())))) > 1:
             raise UsageError(
                 "The processes' loaders differ in length, order or samples. If each has its own "
                 "data, pass dp.Sharded(loader). Otherwise build them alike: call "
@@ -112,9 +112,9 @@ class _Interleaved(Wrapper):
 
     is_own = True
 
-    def __init__(self, loader: Iterable[Any], team: Team, owners: Sequence[int]) -> None:
-        self.loader, self._team, self._replicas = loader, team, owners.count(team.rank)
-        self._lengths = team.exchange("measuring loaders", loaders.length_of(loader))
+    def __init__(self, loader: Iterable[Any], world: World, owners: Sequence[int]) -> None:
+        self.loader, self._world, self._replicas = loader, world, owners.count(world.rank)
+        self._lengths = world.exchange("measuring loaders", loaders.length_of(loader))
 
     def __len__(self) -> int:
         if None in self._lengths:
@@ -122,8 +122,8 @@ class _Interleaved(Wrapper):
         return sum(length or 0 for length in self._lengths)
 
     def __iter__(self) -> Iterator[Owned]:
-        rank, host = self._team.rank, Generators([])
-        seed = derive_seed([loaders.shared_seed(self._team), rank])
+        rank, host = self._world.rank, Generators([])
+        seed = derive_seed([loaders.shared_seed(self._world), rank])
         with host.borrowed():  # a stream for each process, or all would augment alike
             host.seed(seed)
             batches, own_stream = iter(self.loader), host.capture()
@@ -131,7 +131,7 @@ class _Interleaved(Wrapper):
             with host.borrowed():
                 host.restore(own_stream)
                 own, own_stream = list(islice(batches, self._replicas)), host.capture()
-            counts = self._team.exchange("reading its loader", len(own))
+            counts = self._world.exchange("reading its loader", len(own))
             if not any(counts):
                 return
             for process, count in enumerate(counts):

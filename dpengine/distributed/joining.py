@@ -16,9 +16,9 @@ from torch import distributed as dist
 
 from dpengine.distributed.messages import Messenger
 from dpengine.errors import ProcessError, UsageError
-from dpengine.parallel.devices import Devices, resolve_devices
-from dpengine.parallel.team import Team
-from dpengine.training.console import caution
+from dpengine.log import warn
+from dpengine.parallel.device.resolve import Devices, resolve_devices
+from dpengine.parallel.world import World
 
 TIMEOUT_SWITCH = "DPENGINE_TIMEOUT_SECONDS"
 
@@ -41,21 +41,23 @@ def share_of(found: Sequence[torch.device], place: int, count: int) -> tuple[tor
     return tuple(found[start : max(start + 1, (place + 1) * len(found) // count)])
 
 
-def team_for(devices: Sequence[torch.device]) -> Team:
+def world_for(devices: Sequence[torch.device]) -> World:
     if (messenger := _join()) is None:
-        return Team(len(devices))
-    from dpengine.distributed.group import Group  # not every torch is built with what it imports
+        return World(len(devices))
+    from dpengine.distributed.world import (
+        DistributedWorld,  # not every torch is built with what it imports
+    )
 
     own = (len(devices), _card(devices[0]))
     widths, cards = zip(*messenger.exchange("making an Engine", own), strict=True)
     gpus = [card for card in cards if card]
     if len(set(gpus)) < len(gpus):
-        caution(
+        warn(
             "Several processes use the same GPU, so gradients go through the host. Leave devices "
             "out, and start at most one process for each GPU."
         )
     has_nccl = len(set(gpus)) == len(cards) and "nccl" in dist.get_backend_config()
-    return Group(messenger, widths, has_nccl)
+    return DistributedWorld(messenger, widths, has_nccl)
 
 
 def _card(device: torch.device) -> str | None:

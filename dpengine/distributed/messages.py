@@ -19,7 +19,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from dpengine.errors import Abort, ProcessError, UsageError
-from dpengine.parallel.team import Unanimous
+from dpengine.parallel.world import RaisedOnAllRanks
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class Messenger:
             if _is_known_to_all(error):
                 raise
             _known_to_all(error)
-            if isinstance(error, Unanimous):
+            if isinstance(error, RaisedOnAllRanks):
                 raise _known_to_all(_failures(*self._send(_FAILED, error))[0]) from None
             what = "".join(traceback.format_exception_only(error)).strip()
             with suppress(ProcessError):
@@ -159,7 +159,7 @@ def _over(memory: bytearray) -> Tensor:
 def _failures(topics: list[str], values: list[Any]) -> list[Exception]:
     """Real ones first."""
     failures = [value for topic, value in zip(topics, values, strict=True) if topic == _FAILED]
-    return sorted(failures, key=lambda error: isinstance(error, Unanimous))
+    return sorted(failures, key=lambda error: isinstance(error, RaisedOnAllRanks))
 
 
 def _known_to_all(error: BaseException) -> BaseException:
@@ -169,7 +169,7 @@ def _known_to_all(error: BaseException) -> BaseException:
 
 def _is_known_to_all(error: BaseException) -> bool:
     earlier = error.__context__
-    is_sequel = earlier and not isinstance(earlier, Unanimous) and _is_known_to_all(earlier)
+    is_sequel = earlier and not isinstance(earlier, RaisedOnAllRanks) and _is_known_to_all(earlier)
     return hasattr(error, _KNOWN_TO_ALL) or bool(is_sequel)
 
 

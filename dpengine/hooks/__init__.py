@@ -12,7 +12,7 @@ from dpengine.hooks.progress import Progress
 from dpengine.hooks.record import Record
 from dpengine.hooks.release_cache import ReleaseCache
 from dpengine.hooks.schedule import Schedule
-from dpengine.hooks.tensorboard import TensorBoard
+from dpengine.hooks.tensorboard.hook import TensorBoard
 from dpengine.hooks.validation import Validation
 from dpengine.hooks.weight_average import WeightAverage
 

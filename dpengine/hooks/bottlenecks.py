@@ -3,8 +3,8 @@
 import sys
 from collections import Counter
 
-from dpengine.parallel import interpreter
-from dpengine.training.console import caution, say
+from dpengine.log import logger, warn
+from dpengine.parallel.threads import interpreter
 from dpengine.training.state import State, backstage
 from dpengine.training.trigger import Trigger
 
@@ -47,14 +47,14 @@ class Bottlenecks:
             for advice, share in _shares(totals - self._earlier).items():
                 if advice not in self._said:
                     self._said.add(advice)
-                    say(advice.format(share))
+                    logger.info(advice.format(share))
             self._earlier, self._since = totals, state.step
 
     def _check_imports(self, state: State) -> None:
         is_slowed = len(state.devices) > 1 and interpreter.was_locked_by_an_import()
         if is_slowed and _RELOCKED not in self._said:
             self._said.add(_RELOCKED)
-            caution(_RELOCKED)
+            warn(_RELOCKED)
 
 
 def _totals(state: State) -> "Counter[str]":

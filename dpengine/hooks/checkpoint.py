@@ -10,9 +10,9 @@ import torch
 from dpengine.errors import Abort, UsageError, require_positive
 from dpengine.hooks.background import Background
 from dpengine.hooks.score import Best, score_of
-from dpengine.training import checkpoint, shelf
+from dpengine.log import logger, warn
 from dpengine.training.backstage import Saved
-from dpengine.training.console import caution, say
+from dpengine.training.checkpoint import checkpoint_file, store
 from dpengine.training.state import State, backstage
 from dpengine.training.trigger import Trigger
 
@@ -50,11 +50,11 @@ class Checkpoint:
             self._keep_every.start(self._since_keeper if state.step else 0)
         self._best.value, self._is_saved = None, False
         if state.run_dir:
-            folder = state.run_dir / shelf.FOLDER
+            folder = state.run_dir / store.FOLDER
             _set_aside_later_files(folder, state.step)
             # The file decides: the run may have been rewound, or moved to another folder.
-            self._best.value = _score_in(folder / shelf.BEST, self._best.name)
-            self._is_saved = (folder / shelf.numbered("step", state.step)).exists()
+            self._best.value = _score_in(folder / store.BEST, self._best.name)
+            self._is_saved = (folder / store.numbered("step", state.step)).exists()
         self._best_on_disk = self._best.value
         backstage(state).once_started.append(self.on_step_start)
         state.cleanup.push(self._finish)
@@ -104,28 +104,28 @@ class Checkpoint:
     def _save(self, state: State) -> None:
         self._writer.wait()  # one copy of the state in memory is enough
         self._report_failures()
-        is_keeper = self._is_keeper or any(name != shelf.BEST for name in self._lost)
-        copies = [shelf.numbered("keep", state.step)] * is_keeper + [shelf.BEST] * self._is_best
+        is_keeper = self._is_keeper or any(name != store.BEST for name in self._lost)
+        copies = [store.numbered("keep", state.step)] * is_keeper + [store.BEST] * self._is_best
         self._is_best, self._is_keeper, self._is_saved, self._lost = False, False, True, []
         self._since_keeper = self._keep_every.elapsed if self._keep_every else 0
         if state.run_dir:
-            saved = Saved(state.run_dir / shelf.FOLDER, state.step, copies, self._keep)
+            saved = Saved(state.run_dir / store.FOLDER, state.step, copies, self._keep)
             contents = backstage(state).run.snapshot()
             self._writer.submit(partial(self._write, state, saved, contents, self._best.value))
 
     def _write(self, state: State, saved: Saved, contents: Any, best: float | None) -> None:
         folder, self._lost = saved.folder, list(saved.copies)
-        checkpoint.write(path := folder / shelf.numbered("step", saved.step), contents)
+        checkpoint_file.write(path := folder / store.numbered("step", saved.step), contents)
         try:
             # Copies and not links, so that damage to one file stays there.
             for name in saved.copies:
-                checkpoint.duplicate(path, folder / name)
+                checkpoint_file.duplicate(path, folder / name)
                 self._lost.remove(name)
-                if name == shelf.BEST:
+                if name == store.BEST:
                     self._best_on_disk = best
         finally:
-            checkpoint.duplicate(path, folder / shelf.LAST, link=True)
-            for name in shelf.expired([x.name for x in folder.iterdir()], saved.step, saved.keep):
+            checkpoint_file.duplicate(path, folder / store.LAST, link=True)
+            for name in store.expired([x.name for x in folder.iterdir()], saved.step, saved.keep):
                 (folder / name).unlink()
         for listener in backstage(state).when_saved:
             listener(saved)
@@ -133,28 +133,28 @@ class Checkpoint:
     def _report_failures(self) -> None:
         while self._writer.errors:
             error, self._is_saved = self._writer.errors.popleft(), False
-            if shelf.BEST in self._lost and not self._is_best:
+            if store.BEST in self._lost and not self._is_best:
                 self._best.value = self._best_on_disk
             if not isinstance(error, OSError):
                 raise error
-            caution(f"{error.strerror or error} Training goes on, and will try again.")
+            warn(f"{error.strerror or error} Training goes on, and will try again.")
 
     def _finish(self, error_type: object, *_: object) -> None:
         if error_type is not Abort:
             self._writer.wait()
         while self._writer.errors:
-            say(str(self._writer.errors.popleft()))
+            logger.info(str(self._writer.errors.popleft()))
 
 
 def _set_aside_later_files(folder: Path, step: int) -> None:
     """A run that was rewound would overwrite them."""
     for leftover in folder.glob(".*.partial"):
         leftover.unlink()
-    if later := [path for path in folder.glob("*.pt") if shelf.step_of(path.name) > step]:
+    if later := [path for path in folder.glob("*.pt") if store.step_of(path.name) > step]:
         aside = Path(tempfile.mkdtemp(prefix=f"superseded-at-{step}-", dir=folder))
         for path in later:
             path.rename(aside / path.name)
-        say(f"Checkpoints from after step {step} are now in {aside}")
+        logger.info(f"Checkpoints from after step {step} are now in {aside}")
 
 
 def _score_in(path: Path, name: str) -> float | None:

@@ -9,7 +9,7 @@ from dpengine.hooks.faults import Faults
 from dpengine.hooks.mirror import Mirror
 from dpengine.hooks.progress import Progress
 from dpengine.hooks.record import Record
-from dpengine.hooks.tensorboard import TensorBoard
+from dpengine.hooks.tensorboard.hook import TensorBoard
 from dpengine.hooks.validation import Validation
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from dpengine.errors import require_positive
 from dpengine.hooks.score import Best, score_of
-from dpengine.training.console import plural, say
+from dpengine.log import logger, plural
 from dpengine.training.state import State
 
 
@@ -46,5 +46,7 @@ class EarlyStopping:
 
     def _stop_if_out_of_patience(self, state: State) -> None:
         if self._misses >= self._patience:
-            say(f"Stopping: {self._best.name} stalled for {plural(self._misses, 'validation')}")
+            logger.info(
+                f"Stopping: {self._best.name} stalled for {plural(self._misses, 'validation')}"
+            )
             state.stop()

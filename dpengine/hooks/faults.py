@@ -5,10 +5,10 @@ from typing import Literal
 import torch
 
 from dpengine.errors import UsageError, require_positive
-from dpengine.hooks.watchdog import watching
-from dpengine.training.console import caution
+from dpengine.log import warn
 from dpengine.training.state import State, backstage
 from dpengine.training.trigger import seconds_in
+from dpengine.training.watchdog import watching
 
 _MOST_SAVED = 5
 
@@ -51,7 +51,7 @@ class Faults:
                 f"{fault}{streak} The weights are unharmed. Check the inputs, or lower the "
                 f"learning rate.{self._save(state)}"
             )
-        caution(f"{fault} It is skipped.{self._save(state)}")
+        warn(f"{fault} It is skipped.{self._save(state)}")
 
     def _save(self, state: State) -> str:
         """Returns a sentence on where to."""
@@ -69,7 +69,7 @@ class Faults:
 
 
 def _described(replica: int, state: State) -> str:
-    here = dict(enumerate(state.devices, backstage(state).team.first_replica))
+    here = dict(enumerate(state.devices, backstage(state).world.first_replica))
     return f"replica {replica} " + (
         f"on {here[replica]}" if replica in here else "of another process"
     )

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from dpengine.errors import UsageError, require_positive
-from dpengine.training.console import caution
+from dpengine.log import warn
 from dpengine.training.state import State, backstage
 
 
@@ -24,18 +24,18 @@ class LocalSGD:
 
     def on_fit_start(self, state: State) -> None:
         self._have_drifted = False
-        self._team = team = backstage(state).team
-        if team.size > 1 and state.step > max(self._after, self._last_step):
-            caution(
+        self._world = world = backstage(state).world
+        if world.size > 1 and state.step > max(self._after, self._last_step):
+            warn(
                 "With LocalSGD the run does not continue exactly as it would have: all processes "
                 "start from the main one's weights and optimizer state."
             )
-        state.cleanup.callback(setattr, team, "sums_gradients", team.sums_gradients)
+        state.cleanup.callback(setattr, world, "sums_gradients", world.sums_gradients)
         backstage(state).while_evaluating.insert(0, partial(self._averaged, state))
 
     def on_step_start(self, state: State) -> None:
-        if self._team.size > 1 and state.step >= self._after:
-            self._team.sums_gradients, self._have_drifted = False, True
+        if self._world.size > 1 and state.step >= self._after:
+            self._world.sums_gradients, self._have_drifted = False, True
 
     def on_step_end(self, state: State) -> None:
         self._last_step = state.step
@@ -58,5 +58,5 @@ class LocalSGD:
             weights = [
                 x for each in state.optimizers for g in each.param_groups for x in g["params"]
             ]
-            self._team.average(weights)
+            self._world.average(weights)
         self._have_drifted = False

@@ -5,9 +5,9 @@ from functools import partial
 
 from dpengine.errors import Abort, UsageError
 from dpengine.hooks.background import Background
-from dpengine.training import checkpoint, shelf
+from dpengine.log import warn
 from dpengine.training.backstage import Saved
-from dpengine.training.console import caution
+from dpengine.training.checkpoint import checkpoint_file, store
 from dpengine.training.state import State, backstage
 
 
@@ -19,7 +19,7 @@ class Mirror:
     """
 
     def __init__(self, url: str) -> None:
-        self.shelf = shelf.RemoteShelf(str(url))
+        self.shelf = store.RemoteShelf(str(url))
         self._uploader = Background("dpengine-mirror")
         self._newest: Saved | None = None
         self._uploaded: Saved | None = None
@@ -32,14 +32,14 @@ class Mirror:
             raise UsageError("Mirror copies a run folder's checkpoints. Don't pass run_dir=False.")
         self._claim(state)
         self._set_aside_later_files(state.step)
-        self._reconcile(state, shelf.Shelf(state.run_dir))
+        self._reconcile(state, store.Shelf(state.run_dir))
         backstage(state).when_saved.append(self._enqueue)
         state.cleanup.push(self._finish)
 
     def on_step_end(self, state: State) -> None:
         while self._uploader.errors:
             error = self._uploader.errors.popleft()
-            caution(f"Mirroring to {self.shelf} failed ({error!r}). It will be tried again.")
+            warn(f"Mirroring to {self.shelf} failed ({error!r}). It will be tried again.")
 
     def _claim(self, state: State) -> None:
         files, label = self.shelf.files, f"{self.shelf.path}/run-identity.txt"
@@ -64,19 +64,19 @@ class Mirror:
         """A run that was rewound would overwrite them."""
         aside = f"superseded-at-{step}-{uuid.uuid4().hex[:8]}"
         for name in self.shelf.names():
-            if shelf.step_of(name) > step:
+            if store.step_of(name) > step:
                 self.shelf.make_folder(aside)
                 self.shelf.move(name, f"{aside}/{name}")
 
-    def _reconcile(self, state: State, local: shelf.Shelf) -> None:
+    def _reconcile(self, state: State, local: store.Shelf) -> None:
         """The run may come from another machine, or its last uploads may have failed."""
         here, there = set(local.names()), set(self.shelf.names())
-        if local.furthest_step() < state.step and shelf.BEST in there:
-            checkpoint.write(local.folder / shelf.BEST, self.shelf.read(shelf.BEST))
-        elif (newest := shelf.numbered("step", state.step)) in here:
+        if local.furthest_step() < state.step and store.BEST in there:
+            checkpoint_file.write(local.folder / store.BEST, self.shelf.read(store.BEST))
+        elif (newest := store.numbered("step", state.step)) in here:
             missing = [name for name in here - there if name.startswith(("keep", "best"))]
             if (missing or newest not in there) and local.furthest_step() == state.step:
-                self._owed.update(missing, here & {shelf.BEST})
+                self._owed.update(missing, here & {store.BEST})
                 self._enqueue(Saved(local.folder, state.step, [], 0))
 
     def _enqueue(self, saved: Saved) -> None:
@@ -87,7 +87,7 @@ class Mirror:
         self._owed.update(saved.copies)
         if saved is not self._newest:
             return
-        name = shelf.numbered("step", saved.step)
+        name = store.numbered("step", saved.step)
         try:
             self.shelf.upload(saved.folder / name, name)
         except FileNotFoundError:
@@ -100,8 +100,8 @@ class Mirror:
             else:  # it belongs to an earlier checkpoint, whose upload was skipped or failed
                 self.shelf.upload(saved.folder / owed, owed)
             self._owed.remove(owed)
-        self._copy(saved, name, shelf.LAST)
-        for expired in shelf.expired(self.shelf.names(), saved.step, saved.keep):
+        self._copy(saved, name, store.LAST)
+        for expired in store.expired(self.shelf.names(), saved.step, saved.keep):
             self.shelf.files.rm_file(f"{self.shelf.path}/{expired}")
         self._uploaded = saved
 

@@ -6,7 +6,7 @@ import torch
 from torch.profiler import profile
 
 from dpengine.errors import UsageError, require_positive
-from dpengine.training.console import say
+from dpengine.log import logger
 from dpengine.training.state import State
 
 
@@ -44,4 +44,4 @@ class Profiler:
             running.export_chrome_trace(
                 str(path := state.run_dir / f"trace-{self._first + 1}.json")
             )
-            say(f"Profiler trace: {path}")
+            logger.info(f"Profiler trace: {path}")

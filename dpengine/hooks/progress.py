@@ -6,7 +6,7 @@ from numbers import Real
 
 from tqdm import tqdm
 
-from dpengine.training.console import say
+from dpengine.log import logger
 from dpengine.training.state import State
 from dpengine.training.trigger import Trigger
 
@@ -55,7 +55,7 @@ class Progress:
         numbers = {name: score for name, score in state.scores.items() if isinstance(score, Real)}
         shown = [name for name in numbers if "/" not in name] or list(numbers)
         scores = ", ".join(f"{name} {numbers[name]:.4g}" for name in shown)
-        say(f"Validation at step {state.step}: {scores}")
+        logger.info(f"Validation at step {state.step}: {scores}")
 
     def on_fit_end(self, state: State) -> None:
         self._print_line(state)
@@ -70,4 +70,4 @@ class Progress:
             left = max(0, state.total_steps - state.step) / rate
             parts[0] += f"/{state.total_steps}"
             parts.append(f"{tqdm.format_interval(left)} left")
-        say(", ".join(filter(None, parts)))
+        logger.info(", ".join(filter(None, parts)))

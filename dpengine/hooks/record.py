@@ -12,8 +12,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from dpengine.atomic import replacing
 from dpengine.errors import UsageError
-from dpengine.training.console import note, transcribe_to
+from dpengine.log import logger, record_to
 from dpengine.training.state import State
 from dpengine.training.trigger import Trigger
 
@@ -34,20 +35,20 @@ class Record:
         state.config["settings"] = self._settings
         if state.run_dir:
             self._trigger.start()
-            transcribe_to(partial(_append, state.run_dir / "log.txt"))
+            record_to(state.run_dir / "log.txt")
             _write_json(state.run_dir / "config.json", _plain(state.config), indent=2)
             state.cleanup.push(partial(self._finish, state))
 
     def on_step_end(self, state: State) -> None:
         if self._trigger.after_step(state.step):
             _write_history(state)
-            note(f"Step {state.step}: loss {state.values.get('loss', math.nan):.4g}")
+            logger.debug(f"Step {state.step}: loss {state.values.get('loss', math.nan):.4g}")
 
     def _finish(self, state: State, _: object, error: BaseException | None, __: object) -> None:
         _write_history(state)
         how = "Interrupted" if state.interrupted else "Failed" if error else "Finished"
         details = "".join(traceback.format_exception(error)) if error else ""
-        note(f"{how} at step {state.step}, epoch {state.epoch}\n{details}".rstrip())
+        logger.debug(f"{how} at step {state.step}, epoch {state.epoch}\n{details}".rstrip())
 
 
 def _write_history(state: State) -> None:
@@ -79,14 +80,7 @@ def _plain(value: Any) -> Any:
     return value if value is None or is_number else str(value)
 
 
-# These files are conveniences. A full disk is reported by the checkpoints, which matter.
-def _append(path: Path, line: str) -> None:
-    with suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(line)
-
-
 def _write_json(path: Path, contents: Any, indent: int | None = None) -> None:
-    partial_file = path.with_name(f".{path.name}.partial")
-    with suppress(OSError):
+    # A full disk is reported by the checkpoints, which matter more.
+    with suppress(OSError), replacing(path) as partial_file:
         partial_file.write_text(json.dumps(contents, indent=indent) + "\n")
-        partial_file.replace(path)

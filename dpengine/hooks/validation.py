@@ -5,10 +5,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dpengine.training.loaders import own_generators_kept
+from dpengine.training.data.loaders import own_generators_kept
 from dpengine.training.signals import CutShort, workers_may_be_signalled
 from dpengine.training.state import State, backstage
-from dpengine.training.steps import Step
+from dpengine.training.step_functions import Step
 from dpengine.training.trigger import Trigger
 
 
@@ -33,7 +33,7 @@ class Validation:
     def on_step_end(self, state: State) -> None:
         is_due = self._trigger.after_step(state.step)
         if self._trigger.is_timed:  # by each process's own clock
-            is_due = backstage(state).team.any("timing validation", is_due)
+            is_due = backstage(state).world.any("timing validation", is_due)
         if is_due:
             self._validate(state)
 
@@ -54,7 +54,7 @@ class Validation:
     def _validate(self, state: State) -> None:
         if state.val_loader is None or self._last_step == state.step:
             return
-        loader = backstage(state).run.executor.deal(state.val_loader)
+        loader = backstage(state).run.runner.deal(state.val_loader)
         # disable=None: only on a terminal
         bar = tqdm(loader, "validating", leave=False, delay=1, disable=not state.is_main or None)
         with bar, own_generators_kept(state.val_loader):  # the training loader may share one
@@ -67,7 +67,7 @@ class Validation:
 
 
 def _until_interrupted(batches: Iterable[Any], state: State) -> Iterator[Any]:
-    with workers_may_be_signalled(backstage(state).team):
+    with workers_may_be_signalled(backstage(state).world):
         for batch in () if state.interrupted else batches:
             if state.interrupted:
                 break

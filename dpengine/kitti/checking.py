@@ -9,7 +9,7 @@ from dpengine.errors import UsageError
 from dpengine.kitti import files
 from dpengine.kitti.folders import OFFICIAL_SCANS, Scan, Tree, listed
 from dpengine.kitti.labels import OFFICIAL, SPLITS, LabelMap
-from dpengine.training.console import plural
+from dpengine.log import plural
 
 _SCANS_TO_READ = 200
 _MOST_SHOWN = 20

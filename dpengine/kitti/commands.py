@@ -15,7 +15,7 @@ from dpengine.kitti.labels import OFFICIAL, LabelMap
 from dpengine.kitti.output import replacing, require_new, write_beside
 from dpengine.kitti.predictions import folder_writer, score_files, submission_writer
 from dpengine.kitti.synthetic import write_synthetic
-from dpengine.training.console import is_speaker, plural, say
+from dpengine.log import is_main_process, logger, plural
 
 
 def check(args: Namespace) -> None:
@@ -31,7 +31,9 @@ def train(args: Namespace) -> None:
     """Train a network, and print its validation scores. The run folder records every setting."""
     scores = jobs.train(recipe_to_train(args), args.run_dir, own_devices(args.devices), args.resume)
     _report(scores, args, args.run_dir / "scores-last.csv")
-    say(f"To see the curves and pictures: tensorboard --logdir {shlex.quote(str(args.run_dir))}")
+    logger.info(
+        f"To see the curves and pictures: tensorboard --logdir {shlex.quote(str(args.run_dir))}"
+    )
 
 
 def evaluate(args: Namespace) -> None:
@@ -52,7 +54,7 @@ def predict(args: Namespace) -> None:
     if not (out or archive):
         raise UsageError("Give --out DIR for label files, or --zip FILE for a submission.")
     recipe, devices = recipe_of_run(args), own_devices(args.devices)
-    if not is_speaker():  # every process gets the predictions, and the first writes them
+    if not is_main_process():  # every process gets the predictions, and the first writes them
         out = archive = None
     dataset = jobs.open_split(recipe, args.split, labelled=False)
     scans = dataset.split.scans
@@ -92,7 +94,7 @@ def picture(args: Namespace) -> None:
     label_map = recipe.label_map if recipe else _label_map(args)
     labels = (recipe.labels if recipe else args.labels) or data
     scan = find_scan(data, labels, *(args.scan or (sequences_of("val", label_map)[0], None)))
-    say(f"Drawing {scan.points}")
+    logger.info(f"Drawing {scan.points}")
     count, prediction = files.check_sizes(scan.points, scan.labels), None
     truth = files.read_labels(scan.labels, label_map) if scan.labels else None
     if recipe:
@@ -104,7 +106,7 @@ def picture(args: Namespace) -> None:
         prediction = files.read_labels(path, label_map)
     elif truth is None:
         raise UsageError(f"{scan.points} has no labels. Give --labels, --run-dir or --predictions.")
-    if is_speaker():
+    if is_main_process():
         points = files.read_points(scan.points)
         with replacing(args.out) as file:
             drawing.top_view(points, truth, prediction, label_map, args.radius).save(file, "PNG")
@@ -121,12 +123,16 @@ def _label_map(args: Namespace) -> LabelMap:
 
 
 def _report(scores: tables.Scores, args: Namespace, usual_place: Path) -> None:
-    if not is_speaker():
+    if not is_main_process():
         return
     print(tables.as_json(scores) if args.json else tables.score_table(scores))
     try:
-        say(f"The table is in {write_beside(args.table or usual_place, tables.as_csv(scores))}")
+        logger.info(
+            f"The table is in {write_beside(args.table or usual_place, tables.as_csv(scores))}"
+        )
     except UsageError as error:
         if args.table:
             raise
-        say(f"The table is not saved, unless you give --table FILE: {error}")  # a read-only folder
+        logger.info(
+            f"The table is not saved, unless you give --table FILE: {error}"
+        )  # a read-only folder

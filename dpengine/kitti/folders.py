@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dpengine.errors import UsageError
 from dpengine.kitti.labels import OFFICIAL, SPLITS, LabelMap
-from dpengine.training.console import plural
+from dpengine.log import plural
 
 PathLike = str | os.PathLike[str]
 

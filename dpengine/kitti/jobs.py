@@ -25,9 +25,9 @@ from dpengine.kitti.pictures import Pictures
 from dpengine.kitti.recipe import Recipe
 from dpengine.kitti.schedules import SCHEDULES
 from dpengine.kitti.steps import Views, prediction_step, scoring_step, training_step
-from dpengine.sparse.minkunet import PLANS
+from dpengine.log import is_main_process, logger, plural
+from dpengine.sparse.models.minkunet import PLANS
 from dpengine.sparse.samples import collate
-from dpengine.training.console import is_speaker, plural, say
 from dpengine.training.run_dir import holds_a_run
 from dpengine.training.state import State
 
@@ -41,7 +41,7 @@ def train(recipe: Recipe, run_dir: Path, places: Places, resume: bool = False) -
         raise UsageError(f"{run_dir} already holds a run. Choose another, or add --resume.")
     is_one_of_several = dist.is_available() and dist.is_initialized()
     if len(places) > recipe.batches_per_step and not is_one_of_several:
-        say(
+        logger.info(
             f"A step has {plural(recipe.batches_per_step, 'batch', 'es')}, too few for "
             f"{len(places)} devices. To use them all: --batches-per-step {len(places)}, with "
             "fewer --scans-per-batch"
@@ -123,12 +123,12 @@ class Trained:
 
     def _batches(self, dataset: SemanticKitti, indices: Sequence[int], title: str) -> "tqdm[Views]":
         loader = _one_by_one(dataset, indices, self._recipe, self._engine.devices)
-        return tqdm(loader, title, unit="scan", disable=None if is_speaker() else True)
+        return tqdm(loader, title, unit="scan", disable=None if is_main_process() else True)
 
 
 def open_split(recipe: Recipe, split: str, **options: bool) -> SemanticKitti:
     dataset = recipe.dataset(split, **options)
-    say(str(dataset.split))
+    logger.info(str(dataset.split))
     return dataset
 
 
@@ -167,7 +167,7 @@ def _one_by_one(
 def _spread(scans: int, recipe: Recipe) -> list[int]:
     count = min(scans, recipe.validation_scans or scans)
     if count < scans:
-        say(f"Validating on {count} of them; `dpengine kitti evaluate` scores them all")
+        logger.info(f"Validating on {count} of them; `dpengine kitti evaluate` scores them all")
     return [index * scans // count for index in range(count)]
 
 

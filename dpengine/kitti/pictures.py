@@ -6,8 +6,8 @@ from dpengine.kitti import drawing, files
 from dpengine.kitti.dataset import SemanticKitti
 from dpengine.kitti.steps import prediction_step
 from dpengine.kitti.tables import per_class
-from dpengine.parallel.move import move
-from dpengine.parallel.thread_state import current_device
+from dpengine.parallel.batch.move import move
+from dpengine.parallel.device.current import current_device
 from dpengine.training.state import State
 
 

@@ -19,7 +19,7 @@ from dpengine.kitti.folders import Scan, Split, Tree, listed, sequences_of
 from dpengine.kitti.labels import LabelMap
 from dpengine.kitti.output import replacing
 from dpengine.kitti.scoring import accuracy, class_iou, confusion_matrix, mean_iou
-from dpengine.training.console import plural, say
+from dpengine.log import logger, plural
 
 Writer = Callable[[Scan, bytes], None]
 
@@ -109,7 +109,7 @@ def _pairs(
         parts.append(f"none from {listed(absent)}")
     if unlabelled := (scans.keys() | predicted.keys()) - truths.keys():
         parts.append(f"{plural(len(unlabelled), 'scan')} without labels left out")
-    say("; ".join(parts))
+    logger.info("; ".join(parts))
     return [(truth, predicted[key]) for key, truth in truths.items()]
 
 

@@ -13,8 +13,9 @@ from dpengine.kitti.kinds import INTERVAL, NAMES, POSITIVE, SWITCH, Kind, choice
 from dpengine.kitti.labels import OFFICIAL, LabelMap
 from dpengine.kitti.output import replacing
 from dpengine.kitti.schedules import SCHEDULES
-from dpengine.sparse import MinkUNet, PointVoxelNet, backends
-from dpengine.sparse.minkunet import PLANS
+from dpengine.sparse import MinkUNet, PointVoxelNet
+from dpengine.sparse.models import backends
+from dpengine.sparse.models.minkunet import PLANS
 
 FILE_NAME = "recipe.json"
 _FORMAT_VERSION = 1

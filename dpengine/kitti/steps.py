@@ -11,11 +11,11 @@ from dpengine.errors import UsageError
 from dpengine.kitti.labels import CLASSES
 from dpengine.kitti.lovasz import lovasz_softmax
 from dpengine.kitti.scoring import accuracy, class_iou, confusion_matrix, mean_iou
-from dpengine.parallel.transfer import to_device
-from dpengine.sparse.point_voxel import PointVoxelNet
+from dpengine.parallel.device.transfer import to_device
+from dpengine.sparse.models.point_voxel import PointVoxelNet
 from dpengine.sparse.voxels import IGNORED, to_points
-from dpengine.training.criteria import counted
-from dpengine.training.quantity import Mean, Quantity, Sum
+from dpengine.training.losses.criteria import counted
+from dpengine.training.losses.quantity import Mean, Quantity, Sum
 
 Batch = Mapping[str, Tensor]
 Views = Batch | Sequence[Batch]

@@ -2,8 +2,8 @@
 
 from dpengine.sparse.layers import BatchNorm, Convolution, ConvolutionTranspose, ReLU
 from dpengine.sparse.minkowski import import_minkowski
-from dpengine.sparse.minkunet import MinkUNet, Plan
-from dpengine.sparse.point_voxel import PointVoxelNet
+from dpengine.sparse.models.minkunet import MinkUNet, Plan
+from dpengine.sparse.models.point_voxel import PointVoxelNet
 from dpengine.sparse.prebuilt import MapBuilder
 from dpengine.sparse.samples import batch_coordinates, collate, make_sample
 from dpengine.sparse.tensor import SparseTensor, cat

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpengine.parallel import clouds
-from dpengine.parallel.registry import BatchType, register_batch_type
-from dpengine.parallel.thread_state import current_device
+from dpengine.parallel.batch import clouds
+from dpengine.parallel.batch.registry import BatchType, register_batch_type
+from dpengine.parallel.device.current import current_device
 
 
 def coordinates_of(x: Any) -> Tensor:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dpengine.sparse.kernels.memory import empty
+from dpengine.sparse.kernels.route import Route, lay_out
 from dpengine.sparse.keys import Box, Packing
-from dpengine.sparse.memory import empty
-from dpengine.sparse.route import Route, lay_out
 
 
 class KernelMap(NamedTuple):

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from dpengine.errors import UsageError, require_positive
-from dpengine.sparse.convolution import convolve
 from dpengine.sparse.grid import Grid
 from dpengine.sparse.kernel_map import KernelMap
+from dpengine.sparse.kernels.convolution import convolve
 from dpengine.sparse.tensor import SparseTensor
 
 

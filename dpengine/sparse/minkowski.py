@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from dpengine.errors import UsageError
-from dpengine.parallel.thread_state import current_device
-from dpengine.parallel.transfer import to_device
+from dpengine.parallel.device.current import current_device
+from dpengine.parallel.device.transfer import to_device
 from dpengine.sparse.batching import coordinates_of, register_sparse_type
 
 _this_thread = threading.local()

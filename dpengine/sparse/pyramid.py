@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dpengine.parallel.transfer import to_device
+from dpengine.parallel.device.transfer import to_device
 from dpengine.sparse.kernel_map import KernelMap
+from dpengine.sparse.kernels.route import Route, Shape
 from dpengine.sparse.keys import Box
-from dpengine.sparse.route import Route, Shape
 
 
 class MapKey(NamedTuple):

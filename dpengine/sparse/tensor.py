@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dpengine.errors import UsageError
-from dpengine.parallel.transfer import to_device
+from dpengine.parallel.device.transfer import to_device
 from dpengine.sparse.batching import register_sparse_type
 from dpengine.sparse.grid import Grid
 from dpengine.sparse.keys import Box, distinct_rows

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dpengine.errors import UsageError
-from dpengine.sparse.indexing import select_rows, sum_rows
+from dpengine.sparse.kernels.indexing import select_rows, sum_rows
 from dpengine.sparse.keys import distinct_rows
 
 IGNORED = -100

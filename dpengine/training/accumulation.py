@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dpengine.parallel.containers import map_leaves
-from dpengine.parallel.devices import CPU
-from dpengine.parallel.move import detached, move
-from dpengine.parallel.scatter import Shard
-from dpengine.training.executor import Executor
-from dpengine.training.quantity import Quantity
-from dpengine.training.report import Report, report_of, require_loss
+from dpengine.parallel.batch.containers import map_leaves
+from dpengine.parallel.batch.move import detached, move
+from dpengine.parallel.batch.split import Shard
+from dpengine.parallel.device.resolve import CPU
+from dpengine.training.losses.meters import Meters
+from dpengine.training.losses.quantity import Quantity
+from dpengine.training.losses.report import Report, report_of, require_loss
+from dpengine.training.losses.weighting import Weighting
 from dpengine.training.round import Round
+from dpengine.training.runner import ReplicaRunner
 from dpengine.training.strays import require_own_parameters
-from dpengine.training.tally import Tally
-from dpengine.training.weighting import Weighting
 
 _Roots = list[tuple[Tensor, Tensor | float]]
 """Where a backward starts, and with what gradient."""
@@ -42,15 +42,15 @@ class Accumulation:
     """
 
     def __init__(
-        self, executor: Executor, rounds: int, request: Request, look_for_strays: bool
+        self, runner: ReplicaRunner, rounds: int, request: Request, look_for_strays: bool
     ) -> None:
-        self._replicas = replicas = executor.replicas
-        self._is_alone = executor.team.size == 1
-        self._stopwatch, self._request = executor.stopwatch, request
+        self._replicas = replicas = runner.replicas
+        self._is_alone = runner.world.size == 1
+        self._stopwatch, self._request = runner.stopwatch, request
         self._look_for_strays, self._rounds_left = look_for_strays, rounds
         self.outputs: list[Any] = []
-        self.tally = Tally(replicas.devices[0], executor.team)
-        self.weighting = Weighting(rounds, replicas.devices[0], executor.team)
+        self.meters = Meters(replicas.devices[0], runner.world)
+        self.weighting = Weighting(rounds, replicas.devices[0], runner.world)
         self.losses: list[tuple[int, Any]] = []
         """The terms that counted, detached, each with its replica."""
         self.has_gradient = False
@@ -63,7 +63,7 @@ class Accumulation:
         losses = {index: report["loss"] for index, report in enumerate(reports) if report}
         shrink, weights = self.weighting.add_round(list(losses.values()))
         for report in reports:
-            self.tally.add(report)
+            self.meters.add(report)
         self._stopwatch.lap("forward")
 
         # Idle replicas have earlier rounds' gradients to shrink too.
@@ -90,7 +90,7 @@ class Accumulation:
         handles = [round_.handles(index) if is_needed else [] for index in range(busy)]
         jobs = [partial(self._backward, i, shrink, own[i], handles[i]) for i in range(busy)]
         self._rounds_left -= 1
-        early = self._replicas.summing.early
+        early = self._replicas.reducer.early
         with (
             early.during_backward(busy)
             if early and busy > 1 and not self._rounds_left
@@ -112,12 +112,12 @@ class Accumulation:
     def _backward(
         self, index: int, shrink: float, roots: _Roots, handles: Sequence[Tensor] = ()
     ) -> None:
-        if shrink != 1 and (grads := self._replicas.summing.gradients(index)):
+        if shrink != 1 and (grads := self._replicas.reducer.gradients(index)):
             torch._foreach_mul_(grads, shrink)
         if self._look_for_strays:
             require_own_parameters([value for value, _ in roots], self._replicas, [index])
         _backward_from([*roots, *((handle, handle.detach()) for handle in handles)])
-        self._replicas.summing.separate(index)
+        self._replicas.reducer.separate(index)
 
     def _backward_whole(self, roots: _Roots) -> None:
         everyone = range(len(self._replicas.devices))
@@ -126,7 +126,7 @@ class Accumulation:
         # The function may have used a part of its replica's graph that other terms need too.
         _backward_from(roots, retain_graph=True)
         for index in everyone:
-            self._replicas.summing.separate(index)
+            self._replicas.reducer.separate(index)
 
 
 def _backward_from(roots: _Roots, retain_graph: bool = False) -> None:

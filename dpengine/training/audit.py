@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dpengine.parallel.backup import Backup
-from dpengine.parallel.divergence import Divergence, differs
-from dpengine.parallel.norm_layers import Layer
-from dpengine.parallel.replicas import Replicas
-from dpengine.training.steps import Learner
+from dpengine.parallel.batchnorm.layers import Layer
+from dpengine.parallel.replica.divergence import Divergence, differs
+from dpengine.parallel.replica.replicas import Replicas
+from dpengine.parallel.replica.rollback import Rollback
+from dpengine.training.step_functions import Learner
 
 
 def is_due(number: int) -> bool:
@@ -28,7 +28,9 @@ class Audit:
         self._state = Divergence(replicas.master.model, {id(layer.master) for layer in merged})
         # Replicas that share weights, or are in other processes, can't be compared afterwards.
         watch = not is_alone or replicas.devices[0] in replicas.devices[1:]
-        self.weights = Backup(x for x in replicas.tensors if watch and isinstance(x, nn.Parameter))
+        self.weights = Rollback(
+            x for x in replicas.tensors if watch and isinstance(x, nn.Parameter)
+        )
         self.written: list[Tensor] = []
         self._names: list[str] = []
 

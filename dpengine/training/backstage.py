@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dpengine.parallel.crew import Crew
+from dpengine.parallel.threads.rendezvous import Rendezvous
 from dpengine.training.run import Run
 
 
@@ -21,8 +21,8 @@ class Saved(NamedTuple):
 
 class Backstage:
     def __init__(self, run: Run) -> None:
-        self.run, self.team = run, run.team
-        self._workers = run.executor.replicas.workers
+        self.run, self.world = run, run.world
+        self._workers = run.runner.replicas.pool
         self.stopping = False
         self.batches_taken = 0
         """By all processes, in the present step."""
@@ -33,12 +33,12 @@ class Backstage:
     @property
     def seconds(self) -> Mapping[str, float]:
         """The calling thread's time so far, by what it waited for."""
-        return self.run.executor.stopwatch.seconds
+        return self.run.runner.stopwatch.seconds
 
     @property
     def replica_seconds(self) -> list[float]:
         """How long each replica's thread has worked so far."""
-        replicas = range(len(self.run.executor.replicas.devices))
+        replicas = range(len(self.run.runner.replicas.devices))
         return [self._workers.seconds.get(index, 0.0) for index in replicas]
 
     @property
@@ -49,9 +49,9 @@ class Backstage:
     @property
     def progress(self) -> object:
         """Changes at each part of a step, and at each pass of the replicas."""
-        return self.run.executor.stopwatch.last_lap, self._workers.passes
+        return self.run.runner.stopwatch.last_lap, self._workers.passes
 
     @property
-    def crew(self) -> Crew | None:
+    def rendezvous(self) -> Rendezvous | None:
         """Of the forward or backward that is under way."""
-        return self._workers.crew
+        return self._workers.rendezvous

@@ -11,15 +11,15 @@ from dpengine.version import __version__
 
 
 def configuration_of(run: Run) -> dict[str, Any]:
-    executor, optimization, model = run.executor, run.optimization, run.learner.model
+    runner, optimization, model = run.runner, run.optimization, run.learner.model
     return {
         "model": type(model).__name__,
-        "devices": list(map(_described, executor.replicas.devices)),
-        "processes": run.team.size,
-        "precision": executor.precision.name,
+        "devices": list(map(_described, runner.replicas.devices)),
+        "processes": run.world.size,
+        "precision": runner.precision.name,
         "batches_per_step": run.batches_per_step,
-        "split": executor.split,
-        "sync_bn": executor.sync_bn,
+        "split": runner.split,
+        "sync_bn": runner.sync_bn,
         "clip_norm": optimization.clip_norm,
         "seed": run.seed,
         "optimizers": [

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from dpengine.parallel import divergence
-from dpengine.training.executor import Executor
-from dpengine.training.gradients import Outcome
+from dpengine.parallel.replica import divergence
+from dpengine.training.runner import ReplicaRunner
+from dpengine.training.step import Outcome
 
 _ONE_ROUND = "For the exact gradient, use one batch per device a step."
 
 
-def departures(executor: Executor, outcome: Outcome) -> Iterator[str]:
-    norms = [layer for layer in executor.replicas.norms if layer.uses_batch_statistics]
+def departures(runner: ReplicaRunner, outcome: Outcome) -> Iterator[str]:
+    norms = [layer for layer in runner.replicas.norms if layer.uses_batch_statistics]
     rounds = [shards for shards in outcome.rounds if shards]
-    if any(len(shards) > 1 for shards in rounds) and not all(map(executor.is_synced, norms)):
+    if any(len(shards) > 1 for shards in rounds) and not all(map(runner.is_synced, norms)):
         yield (
             "BatchNorm normalises each device's batch by itself, so results depend on the number "
             "of devices. To normalise over all of them, pass sync_bn=True."

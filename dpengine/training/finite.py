@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
-from dpengine.parallel.containers import leaves
-from dpengine.parallel.devices import CPU
-from dpengine.parallel.move import move
-from dpengine.parallel.team import Team
+from dpengine.parallel.batch.containers import leaves
+from dpengine.parallel.batch.move import move
+from dpengine.parallel.device.resolve import CPU
+from dpengine.parallel.world import World
 
 _SMALL = 2**13
 
@@ -44,13 +44,13 @@ def blame(
     batches: Sequence[tuple[int, Any]],
     losses: Sequence[tuple[int, Any]],
     gradients: Sequence[Sequence[Tensor]],
-    team: Team,
+    world: World,
 ) -> list[int]:
     """The replicas that show the earliest sign, if any. `gradients` are of replicas 1 and on."""
 
     def failing(values: Iterable[tuple[int, Any]]) -> set[int]:
-        own = [team.first_replica + replica for replica, value in values if not are_finite(value)]
-        return set(chain(*team.exchange("tracing a fault", own)))
+        own = [world.first_replica + replica for replica, value in values if not are_finite(value)]
+        return set(chain(*world.exchange("tracing a fault", own)))
 
     suspects = failing(losses) or failing(enumerate(gradients, 1))
     # Synced BatchNorm spreads the fault to all, and a mask may be infinite on purpose.

@@ -7,83 +7,83 @@ from typing import Any, TypeVar
 import torch
 
 from dpengine.errors import UsageError
-from dpengine.parallel.devices import CPU
-from dpengine.parallel.gather import gather
-from dpengine.parallel.move import detached, move
-from dpengine.parallel.scatter import Shard, in_batch_order
-from dpengine.training.executor import Executor
-from dpengine.training.loaders import shared_seed
-from dpengine.training.report import Report, report_of, require_scores
+from dpengine.parallel.batch.move import detached, move
+from dpengine.parallel.batch.split import Shard, in_batch_order
+from dpengine.parallel.device.resolve import CPU
+from dpengine.parallel.functional.gather import gather
+from dpengine.training.data.loaders import shared_seed
+from dpengine.training.losses.meters import Meters
+from dpengine.training.losses.report import Report, report_of, require_scores
 from dpengine.training.round import Round, until_settled
-from dpengine.training.steps import Learner, LearnerStep
-from dpengine.training.tally import Tally
+from dpengine.training.runner import ReplicaRunner
+from dpengine.training.step_functions import Learner, LearnerStep
 
 T = TypeVar("T")
 
 
 def evaluate(
-    executor: Executor, loader: Iterable[Any], step: LearnerStep, seed: int
+    runner: ReplicaRunner, loader: Iterable[Any], step: LearnerStep, seed: int
 ) -> dict[str, Any]:
     def score(round_: Round) -> list[Report]:
         reports = round_.forward(_scores)
         round_.gather(reports)
-        executor.team.exchange("evaluating", None)  # the last moment to hear of a rerun
+        runner.world.exchange("evaluating", None)  # the last moment to hear of a rerun
         return reports
 
-    tally, seen = Tally(executor.replicas.devices[0], executor.team), 0
-    with evaluating(executor.replicas.master):
-        for shards in executor.rounds(_batches(executor, loader)):
+    meters, seen = Meters(runner.replicas.devices[0], runner.world), 0
+    with evaluating(runner.replicas.master):
+        for shards in runner.rounds(_batches(runner, loader)):
             if not seen:
-                executor.refresh(step, shards)
-            for report in _run(executor, step, shards, "evaluation", (seed, -1, seen), score):
-                tally.add(report)
-            tally.flush()
-            tally.metrics.update()
+                runner.refresh(step, shards)
+            for report in _run(runner, step, shards, "evaluation", (seed, -1, seen), score):
+                meters.add(report)
+            meters.flush()
+            meters.metrics.update()
             seen += len(shards)
     if not seen:
         raise UsageError(
             "The evaluation loader gave no batches. Check its data set and drop_last, and that "
             "it is not an iterator that has been used up."
         )
-    return tally.results() | tally.scores()
+    return meters.results() | meters.scores()
 
 
 def predict(
-    executor: Executor, loader: Iterable[Any], step: LearnerStep
+    runner: ReplicaRunner, loader: Iterable[Any], step: LearnerStep
 ) -> Generator[Any, None, None]:
     def outputs(round_: Round) -> list[Any]:
-        own = round_.forward(lambda output, _: output if executor.split else _on_host(output))
-        everyones = list(map(iter, team.exchange("predicting", own)))
+        own = round_.forward(lambda output, _: output if runner.split else _on_host(output))
+        everyones = list(map(iter, world.exchange("predicting", own)))
         each = [next(everyones[shard.process]) for shard in round_.all_shards]
-        if not executor.split:
+        if not runner.split:
             return each
         return [_on_host(in_batch_order(gather(each, CPU), round_.all_shards))]
 
     # From the caller's generator, so that two calls give a random model's different samples.
-    team = executor.team
-    seed, seen = shared_seed(team), 0
-    with team.together():
-        team.align(executor.replicas.master)
-        for shards in executor.rounds(_batches(executor, loader)):
+    world = runner.world
+    seed, seen = shared_seed(world), 0
+    with world.together():
+        world.align(runner.replicas.master)
+        for shards in runner.rounds(_batches(runner, loader)):
             if not shards:
                 raise UsageError("A batch has no samples to split. Leave such batches out.")
             # Entered for each round, so that the caller's modes hold between yields.
-            with evaluating(executor.replicas.master):
-                executor.refresh(step, shards)
-                results = _run(executor, step, shards, "prediction", (seed, seen), outputs)
+            with evaluating(runner.replicas.master):
+                runner.refresh(step, shards)
+                results = _run(runner, step, shards, "prediction", (seed, seen), outputs)
             seen += len(shards)
             yield from results
 
 
-def _batches(executor: Executor, loader: Iterable[Any]) -> Iterator[Any]:
-    for number, batch in enumerate(executor.deal(loader)):
+def _batches(runner: ReplicaRunner, loader: Iterable[Any]) -> Iterator[Any]:
+    for number, batch in enumerate(runner.deal(loader)):
         if not number:
-            executor.team.require_same([batch])
+            runner.world.require_same([batch])
         yield batch
 
 
 def _run(
-    executor: Executor,
+    runner: ReplicaRunner,
     step: LearnerStep,
     shards: Sequence[Shard],
     activity: str,
@@ -91,10 +91,10 @@ def _run(
     work: Callable[[Round], T],
 ) -> T:
     def attempt() -> T:
-        with executor.round(step, shards, executor.habits(activity), place) as round_:
+        with runner.round(step, shards, runner.behavior(activity), place) as round_:
             return work(round_)
 
-    return until_settled(attempt, executor.team)
+    return until_settled(attempt, runner.world)
 
 
 @contextmanager

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from dpengine.errors import UsageError
-from dpengine.parallel.devices import CPU
-from dpengine.parallel.move import pinned
+from dpengine.log import plural
+from dpengine.parallel.batch.move import pinned
+from dpengine.parallel.device.resolve import CPU
 from dpengine.training import memory
 from dpengine.training.accumulation import Request
 from dpengine.training.commentary import Commentary
-from dpengine.training.console import plural
-from dpengine.training.loaders import is_one_shot, length_of
+from dpengine.training.data.loaders import is_one_shot, length_of
 from dpengine.training.run import Run
 from dpengine.training.signals import CutShort, Interruption, workers_may_be_signalled
 from dpengine.training.state import State, backstage
@@ -24,7 +24,7 @@ class Fit:
     def __init__(
         self, run: Run, loader: Iterable[Any], epochs: int | None, steps: int | None
     ) -> None:
-        loader = run.executor.deal(loader, training=True)
+        loader = run.runner.deal(loader, training=True)
         if epochs is None and steps is None:
             epochs = run.epoch + 1
         if epochs is not None and epochs - run.epoch > 1 and is_one_shot(loader):
@@ -41,7 +41,7 @@ class Fit:
         if (length := length_of(loader)) is not None:
             self._steps_per_epoch = math.ceil(length / run.batches_per_step)
             if epochs is not None:
-                this_epoch = math.ceil(max(0, length - run.feed.position) / run.batches_per_step)
+                this_epoch = math.ceil(max(0, length - run.cursor.position) / run.batches_per_step)
                 left = this_epoch + (epochs - run.epoch - 1) * self._steps_per_epoch
                 self._total_steps = int(min(self._steps, run.step + left))
 
@@ -55,22 +55,22 @@ class Fit:
 
     def execute(self, val_loader: Iterable[Any] | None) -> None:
         run = self._run
-        if len(set(run.team.exchange("starting a fit", (run.step, run.batches_per_step)))) > 1:
+        if len(set(run.world.exchange("starting a fit", (run.step, run.batches_per_step)))) > 1:
             raise UsageError(
                 "The processes differ in the steps made, or in batches_per_step. Build their "
                 "Engines alike; after an error, continue with resume=True."
             )
-        run.team.align(run.learner)
+        run.world.align(run.learner)
         run.optimization.prepare(self._total_steps)
-        run.feed.use(self._loader)
+        run.cursor.use(self._loader)
         # A model in eval mode as a whole was just loaded. Single layers in it are meant to be.
         if not run.learner.model.training:
             run.learner.train()
         if not self.is_complete:
             self._commentary.announce(self._steps_per_epoch)
         state = State(run, val_loader, self._steps_per_epoch, self._total_steps)
-        replicas = run.executor.replicas
-        with Interruption(run.team).deferred():
+        replicas = run.runner.replicas
+        with Interruption(run.world).deferred():
             with run.own_randomness(), replicas.training(), state.cleanup:
                 try:
                     self._loop(state)
@@ -79,12 +79,12 @@ class Fit:
                     if memory.is_exhausted(error):
                         error.add_note(memory.ADVICE)
                     raise
-            run.team.exchange("ending a fit", None)  # torchrun kills all once one has left
+            run.world.exchange("ending a fit", None)  # torchrun kills all once one has left
 
     def _loop(self, state: State) -> None:
         run, first_step = self._run, self._run.step
         ran_dry = False
-        run.executor.stopwatch.lap("hooks")
+        run.runner.stopwatch.lap("hooks")
         run.hooks.call("on_fit_start", state)
         for action in backstage(state).once_started:
             action(state)
@@ -92,49 +92,51 @@ class Fit:
             try:
                 batches, epoch_ended = self._take()
                 if run.step == first_step:
-                    run.team.require_same(batches)
-                ran_dry = epoch_ended and not batches and not run.feed.position
+                    run.world.require_same(batches)
+                ran_dry = epoch_ended and not batches and not run.cursor.position
                 if batches:
                     self._step(batches, state)
             except CutShort:
                 break
             if epoch_ended and not ran_dry and not state.interrupted:
-                run.feed.end_epoch()
+                run.cursor.end_epoch()
                 run.epoch += 1
                 run.hooks.call("on_epoch_end", state)
         state.ending = True
         if not ran_dry or run.step > first_step:  # what was learnt is saved before any error
             run.hooks.call("on_fit_end", state)
         if ran_dry:
-            run.feed.end_epoch()
+            run.cursor.end_epoch()
             raise UsageError(
                 f"The loader is empty in epoch {run.epoch + 1}. Check that its data set has "
                 "samples. An iterator can be read only once: pass a DataLoader or a list."
             )
 
     def _is_stopping(self, state: State) -> bool:
-        return self._run.team.any("starting a step", backstage(state).stopping) or state.interrupted
+        return (
+            self._run.world.any("starting a step", backstage(state).stopping) or state.interrupted
+        )
 
     def _take(self) -> tuple[list[Any], bool]:
         run = self._run
-        run.executor.stopwatch.lap("hooks")
+        run.runner.stopwatch.lap("hooks")
         try:
-            return run.feed.take(run.batches_per_step, run.epoch)
+            return run.cursor.take(run.batches_per_step, run.epoch)
         except RuntimeError:
-            with run.team.together(), workers_may_be_signalled(run.team):
+            with run.world.together(), workers_may_be_signalled(run.world):
                 raise
         finally:
-            run.executor.stopwatch.lap("data")
+            run.runner.stopwatch.lap("data")
 
     def _read_ahead(self) -> None:
-        run, device = self._run, self._run.executor.replicas.devices[0]
-        run.executor.stopwatch.lap("reduce")
-        run.feed.read_ahead(run.batches_per_step, partial(pinned, device=device))
-        run.executor.stopwatch.lap("read_ahead")
+        run, device = self._run, self._run.runner.replicas.devices[0]
+        run.runner.stopwatch.lap("reduce")
+        run.cursor.read_ahead(run.batches_per_step, partial(pinned, device=device))
+        run.runner.stopwatch.lap("read_ahead")
 
     def _step(self, batches: list[Any], state: State) -> None:
-        run, stopwatch = self._run, self._run.executor.stopwatch
-        state.batches, backstage(state).batches_taken = run.team.loaded(batches), len(batches)
+        run, stopwatch = self._run, self._run.runner.stopwatch
+        state.batches, backstage(state).batches_taken = run.world.loaded(batches), len(batches)
         state.outputs, state.wants_outputs = [], False
         run.hooks.call("on_step_start", state)
         stopwatch.lap("hooks")
@@ -143,7 +145,7 @@ class Fit:
         meanwhile = None if state.devices[0] == CPU else self._read_ahead
         request = Request((run.seed, run.step), state.loss_scale, state.wants_outputs, meanwhile)
         outcome = run.gradients.compute(batches, request)
-        run.optimization.require_no_strays(run.executor.replicas.tensors)
+        run.optimization.require_no_strays(run.runner.replicas.tensors)
         self._commentary.after(outcome)
         state.values, state.outputs = outcome.values, outcome.outputs
         state.grad_norm = outcome.grad_norm
@@ -152,11 +154,11 @@ class Fit:
         state.not_finite = [] if is_routine else outcome.not_finite
         if not state.skipped:
             run.hooks.call("on_gradients", state)
-            replicas = run.executor.replicas
+            replicas = run.runner.replicas
             run.optimization.update(replicas.share if replicas.shares_work else None)
             run.loss_scale.after_update()
         stopwatch.lap("optimizer")
-        run.feed.advance()
+        run.cursor.advance()
         run.step += 1
         state.log_all("train", state.values)
         run.hooks.call("on_step_end", state)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from dpengine.errors import UsageError
-from dpengine.parallel.crew import Choice
-from dpengine.parallel.scatter import Shard
-from dpengine.parallel.sync_bn import SyncedRound
-from dpengine.parallel.team import Team
-from dpengine.parallel.turns import Rerun, Turns
-from dpengine.training.console import say
-from dpengine.training.report import Report
-from dpengine.training.whole_batch import Gathering
+from dpengine.log import logger
+from dpengine.parallel.batch.split import Shard
+from dpengine.parallel.batchnorm.synced import SyncedRound
+from dpengine.parallel.threads.rendezvous import Choice
+from dpengine.parallel.threads.serial import RetryStep, SerialPolicy
+from dpengine.parallel.world import World
+from dpengine.training.losses.report import Report
+from dpengine.training.losses.whole_batch import Gathering
 
 T = TypeVar("T")
 
@@ -27,14 +27,14 @@ class Round:
     def __init__(
         self,
         shards: Sequence[Shard],
-        team: Team,
+        world: World,
         devices: Sequence[torch.device],
         call: Callable[[int, Shard], Any],
         autocast: Callable[[torch.device], AbstractContextManager[Any]],
-        turns: Turns,
+        turns: SerialPolicy,
         synced: SyncedRound,
     ) -> None:
-        self.all_shards, self.shards, self._team = shards, team.own(shards), team
+        self.all_shards, self.shards, self._world = shards, world.own(shards), world
         self._devices, self._call, self._autocast = devices, call, autocast
         self._turns, self._synced = turns, synced
 
@@ -48,9 +48,9 @@ class Round:
         if choose and everywhere:
             choose({})  # other processes may have layers to go
         if self._turns.raced:
-            raise Rerun("the replicas began to draw from a random generator that they share")
+            raise RetryStep("the replicas began to draw from a random generator that they share")
         if self._synced.misordered:
-            raise Rerun(
+            raise RetryStep(
                 f"replicas reached {self._synced.misordered} and other layers in different orders"
             )
         return results
@@ -66,7 +66,7 @@ class Round:
 
     def gather(self, reports: Sequence[Report]) -> Gathering:
         """Compute the reports' whole-batch terms, in place."""
-        gathering = Gathering(reports, self._team)
+        gathering = Gathering(reports, self._world)
         if (host := gathering.host) is not None:
             self.run_on(host, partial(self._resolve, gathering, self._devices[host]))
         return gathering
@@ -89,12 +89,12 @@ def _on_this_thread(job: Callable[[], T]) -> T:
         return job()
 
 
-def until_settled(attempt: Callable[[], T], team: Team) -> T:
+def until_settled(attempt: Callable[[], T], world: World) -> T:
     for _ in range(_MOST_RERUNS):
         try:
-            with team.together():
+            with world.together():
                 return attempt()
-        except Rerun as error:
+        except RetryStep as error:
             reason = str(error)
-        say(f"Running this step again: {reason}")
+        logger.info(f"Running this step again: {reason}")
     raise UsageError(f"In {_MOST_RERUNS} tries, {reason}. Call those layers in one order.")

@@ -7,47 +7,48 @@ from pathlib import Path
 from typing import Any, cast
 
 from dpengine.errors import UsageError
-from dpengine.parallel.generators import Generators, States
-from dpengine.training import checkpoint, inference
-from dpengine.training.executor import Executor
-from dpengine.training.feed import Feed
-from dpengine.training.gradients import Gradients
+from dpengine.parallel.threads.generators import Generators, States
+from dpengine.training import inference
+from dpengine.training.checkpoint import checkpoint_file
+from dpengine.training.data.cursor import DataCursor
 from dpengine.training.history import History
 from dpengine.training.hook_list import HookList
-from dpengine.training.optimization import Optimization
-from dpengine.training.precision import LossScale
-from dpengine.training.steps import LearnerStep, Step, on_model
+from dpengine.training.optim.optimization import Optimization
+from dpengine.training.optim.precision import LossScale
+from dpengine.training.runner import ReplicaRunner
+from dpengine.training.step import Gradients
+from dpengine.training.step_functions import LearnerStep, Step, on_model
 
 
 class Run:
     def __init__(
         self,
-        executor: Executor,
+        runner: ReplicaRunner,
         training_step: LearnerStep,
         optimization: Optimization,
         hooks: HookList,
         batches_per_step: int | None,
         seed: int,
     ) -> None:
-        self.executor = executor
-        self.team = executor.team
-        self.learner = executor.replicas.master
+        self.runner = runner
+        self.world = runner.world
+        self.learner = runner.replicas.master
         self.training_step = training_step
         self.validation_step: Step | None = None
-        self.gradients = Gradients(executor, training_step)
+        self.gradients = Gradients(runner, training_step)
         self.optimization = optimization
-        self.loss_scale = LossScale(executor.precision)
+        self.loss_scale = LossScale(runner.precision)
         self.hooks = hooks
         self._batches_per_step_given = batches_per_step is not None
-        self.batches_per_step = batches_per_step or (1 if executor.split else self.team.width)
-        self.seed, self.identity = self.team.from_main(lambda: (seed, uuid.uuid4().hex))
+        self.batches_per_step = batches_per_step or (1 if runner.split else self.world.width)
+        self.seed, self.identity = self.world.from_main(lambda: (seed, uuid.uuid4().hex))
         self.directory: Path | None = None
         """Only in the process that writes."""
         self.step = 0
         self.epoch = 0
         self.history = History()
-        self._generators = Generators(executor.replicas.devices)
-        self.feed = Feed(self._generators, self.team)
+        self._generators = Generators(runner.replicas.devices)
+        self.cursor = DataCursor(self._generators, self.world)
         self._paused_generators: States | None = None
         self._drawing = False
 
@@ -67,26 +68,26 @@ class Run:
 
     def evaluate(self, loader: Iterable[Any], step: Step | None) -> dict[str, Any]:
         # How often a run is validated must not change how it trains.
-        with self._generators.borrowed(), self.team.together():
+        with self._generators.borrowed(), self.world.together():
             self._generators.seed(self.seed)
             step = step or self.validation_step
             own_step = self.training_step if step is None else on_model(step)
-            return inference.evaluate(self.executor, loader, own_step, self.seed)
+            return inference.evaluate(self.runner, loader, own_step, self.seed)
 
     def snapshot(self) -> dict[str, Any]:
         generators = self._generators.capture() if self._drawing else self._paused_generators
         contents = {
-            "format_version": checkpoint.FORMAT_VERSION,
+            "format_version": checkpoint_file.FORMAT_VERSION,
             **{name: part.state_dict() for name, part in self._parts().items()},
             "identity": self.identity,
             "step": self.step,
             "epoch": self.epoch,
             "seed": self.seed,
             "batches_per_step": self.batches_per_step,
-            "generators": self.feed.rewound(generators) if generators else None,
-            "replicas_draw": self.gradients.habits.draws,
+            "generators": self.cursor.rewound(generators) if generators else None,
+            "replicas_draw": self.gradients.behavior.draws,
         }
-        return cast(dict[str, Any], checkpoint.on_host(contents))
+        return cast(dict[str, Any], checkpoint_file.on_host(contents))
 
     def load(self, contents: dict[str, Any]) -> None:
         self.history = History()  # the one that an earlier fit returned stays as it is
@@ -101,7 +102,7 @@ class Run:
         self.step, self.epoch, self.seed = contents["step"], contents["epoch"], contents["seed"]
         self.identity = contents["identity"]
         self._paused_generators = contents["generators"]
-        self.gradients.habits.draws = contents["replicas_draw"]
+        self.gradients.behavior.draws = contents["replicas_draw"]
         if not self._batches_per_step_given:
             self.batches_per_step = contents["batches_per_step"]
 
@@ -112,5 +113,5 @@ class Run:
             "loss_scale": self.loss_scale,
             "hooks": self.hooks,
             "history": self.history,
-            "data": self.feed,
+            "data": self.cursor,
         }

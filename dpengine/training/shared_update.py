@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from dpengine.parallel.workers import Share
+from dpengine.parallel.threads.pool import Share
 
 # Each updates a parameter from that parameter's own gradient and state. A subclass may not.
 _ELEMENTWISE = (SGD, Adam, AdamW)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from dpengine.errors import Abort, ProcessError
-from dpengine.parallel.team import Team, Unanimous
+from dpengine.parallel.world import RaisedOnAllRanks, World
 
 _DEFAULTS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
@@ -16,17 +16,17 @@ _DEFAULTS: dict[int, Any] = {
 }
 
 
-class CutShort(Unanimous):
+class CutShort(RaisedOnAllRanks):
     """A signal has ended a validation, or the reading of a loader."""
 
 
 @contextmanager
-def workers_may_be_signalled(team: Team) -> Iterator[None]:
+def workers_may_be_signalled(world: World) -> Iterator[None]:
     """Around reading a loader, which fails if the signal has reached its workers too."""
     try:
         yield
     except RuntimeError as error:
-        if team.own_signal is None or isinstance(error, ProcessError):
+        if world.own_signal is None or isinstance(error, ProcessError):
             raise
         raise CutShort from None
 
@@ -34,8 +34,8 @@ def workers_may_be_signalled(team: Team) -> Iterator[None]:
 class Interruption:
     """Holds back the first signal, so that the run can stop between steps."""
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, world: World) -> None:
+        self._world = world
         self._pid = os.getpid()
         self._on_dead_child: Any = None
 
@@ -44,7 +44,7 @@ class Interruption:
         """On leaving, raise what the signal would have. A program's own handlers are left alone."""
         is_main = threading.current_thread() is threading.main_thread()
         taken = [n for n, usual in _DEFAULTS.items() if is_main and signal.getsignal(n) is usual]
-        self._team.forget_signal()
+        self._world.forget_signal()
         try:
             for number in taken:
                 signal.signal(number, self._handle)
@@ -54,7 +54,7 @@ class Interruption:
                 signal.signal(number, _DEFAULTS[number])
             if self._on_dead_child:
                 signal.signal(signal.SIGCHLD, self._on_dead_child)
-        if received := self._team.signal or self._team.own_signal:
+        if received := self._world.signal or self._world.own_signal:
             raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
 
     def _handle(self, number: int, frame: object) -> None:
@@ -63,8 +63,8 @@ class Interruption:
             if number == signal.SIGTERM:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
-        elif self._team.own_signal is None:
-            self._team.receive_signal(number)
+        elif self._world.own_signal is None:
+            self._world.receive_signal(number)
             # Schedulers signal the loader's workers too, and at their death torch would raise in
             # the middle of the step.
             if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):

@@ -10,12 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from dpengine.training import checkpoint, inference, shelf
+from dpengine.training import inference
 from dpengine.training.backstage import Backstage
+from dpengine.training.checkpoint import checkpoint_file, store
 from dpengine.training.configuration import configuration_of
 from dpengine.training.history import History
 from dpengine.training.run import Run
-from dpengine.training.steps import Step
+from dpengine.training.step_functions import Step
 
 _NUMBERS = (float, Real)  # the first is only there to be quick
 
@@ -32,12 +33,12 @@ class State:
     ) -> None:
         self._run, self._backstage = run, Backstage(run)
         self.model = run.learner.model
-        self.devices = run.executor.replicas.devices
+        self.devices = run.runner.replicas.devices
         self.optimizers = run.optimization.optimizers
         self.schedulers = run.optimization.schedulers
         self.run_dir: Path | None = run.directory
         """None on all processes but the main one, which alone writes."""
-        self.is_main = run.team.is_main
+        self.is_main = run.world.is_main
         """Whether this is the process that logs and saves. Without torchrun, it is."""
         self.val_loader = val_loader
         self.steps_per_epoch = steps_per_epoch
@@ -83,7 +84,7 @@ class State:
     @property
     def interrupted(self) -> bool:
         """Whether Ctrl-C or SIGTERM is ending `fit`. Hooks should then skip slow work."""
-        return self._run.team.signal is not None
+        return self._run.world.signal is not None
 
     @property
     def history(self) -> History:
@@ -137,7 +138,7 @@ class State:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint of the run as it stands."""
         if self.is_main:
-            checkpoint.write(shelf.local_path(path), self._run.snapshot())
+            checkpoint_file.write(store.local_path(path), self._run.snapshot())
 
     def stop(self) -> None:
         """End `fit` normally, once the present step is complete."""

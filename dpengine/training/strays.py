@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from dpengine.errors import UsageError
-from dpengine.parallel.replicas import Replicas
-from dpengine.training.steps import Learner
+from dpengine.parallel.replica.replicas import Replicas
+from dpengine.training.step_functions import Learner
 
 
 def require_own_parameters(

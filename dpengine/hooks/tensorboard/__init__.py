@@ -1,0 +1,1 @@
+"""The `TensorBoard` hook, and the event files that it writes."""

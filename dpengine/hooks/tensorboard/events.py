@@ -1,0 +1,66 @@
+"""TensorBoard's event file, written from tensorboardX's messages.
+
+Its own writer queues them for a thread that dies on a full disk, after which logging blocks; and
+what is still queued at a kill is lost. Here every event is handed to the system at once.
+"""
+
+import struct
+import time
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import masked_crc32c
+
+from dpengine.log import warn
+
+
+class EventFile:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        # Files are read in the order of their names.
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}"
+        self._first_step = first_step
+        self._file: Any = None
+        self._has_failed = False
+
+    def add_scalars(self, values: Mapping[str, float], step: int) -> None:
+        event = Event(step=step)
+        add = event.summary.value.add
+        for tag, value in values.items():
+            add(tag=tag, simple_value=value)
+        self._write(event)
+
+    def add(self, summary: Any, step: int) -> None:
+        self._write(Event(step=step, summary=summary))
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _write(self, event: Any) -> None:
+        if self._has_failed:
+            return
+        try:
+            if self._file is None:
+                self._file = self._path.open("ab", buffering=0)
+                self._write(Event(file_version="brain.Event:2"))
+                # Hides what an interrupted run logged after its last checkpoint.
+                start = SessionLog(status=SessionLog.START)
+                self._write(Event(step=self._first_step, session_log=start))
+            event.wall_time = time.time()
+            data = event.SerializeToString()
+            self._file.write(_header(len(data)) + _checked(data))
+        except OSError as error:
+            self._has_failed = True
+            warn(f"{self._path} can't be written ({error.strerror}). Training goes on without.")
+
+
+@lru_cache(maxsize=64)
+def _header(length: int) -> bytes:
+    return _checked(struct.pack("<Q", length))
+
+
+def _checked(data: bytes) -> bytes:
+    return data + struct.pack("<I", masked_crc32c(data))

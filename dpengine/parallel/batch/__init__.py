@@ -1,0 +1,1 @@
+"""Walking, moving, splitting and joining nested batches."""

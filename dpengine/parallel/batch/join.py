@@ -1,0 +1,120 @@
+"""`gather`: join the replicas' nested outputs on one device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpengine.errors import UsageError
+from dpengine.parallel.batch import clouds
+from dpengine.parallel.batch.containers import entries, is_collated_text, path_to, rebuild
+from dpengine.parallel.batch.markers import Clouds, Marker, Samples, Shared
+from dpengine.parallel.batch.move import move
+from dpengine.parallel.batch.registry import batch_type_of
+
+
+@dataclass(frozen=True)
+class Joiner:
+    device: torch.device
+    dim: int
+    hold_samples: Callable[[Sequence[list[Any]]], bool] = lambda lists: True
+    """Whether these lists, one from each replica, hold samples and not fields."""
+
+    def join(self, values: Sequence[Any], path: str = "output") -> Any:
+        first = values[0]
+        _require_alike(values, path)
+        if first is None:
+            return None
+        if isinstance(first, Marker):
+            return self._join_marked(first, [marker.value for marker in values], path)
+        if batch_type := batch_type_of(first):
+            if batch_type.join is None:
+                raise UsageError(
+                    f"{path} is a {type(first).__name__}, which dpengine can't join. Give "
+                    "dp.register_batch_type its `join`, or return its tensors."
+                )
+            return batch_type.join(self._moved(values))
+        if isinstance(first, Tensor | np.ndarray):
+            return _join_arrays(self._moved(values), path, self.dim)
+        if is_collated_text(first) or (isinstance(first, list) and self.hold_samples(values)):
+            return self._join_items(values)
+        if entries(first) is not None:
+            return self._join_fields(values, path)
+        return self._moved(values)
+
+    def _join_marked(self, marker: Marker, values: list[Any], path: str) -> Any:
+        if isinstance(marker, Shared):
+            return move(values[0], self.device)
+        if isinstance(marker, Clouds):
+            return clouds.join(self._moved(values))
+        if not isinstance(marker, Samples):
+            return self._join_fields(values, path)
+        if isinstance(values[0], list | tuple):
+            return self._join_items(values)
+        return replace(self, dim=marker.dim).join(values, path)
+
+    def _join_items(self, lists: Sequence[Any]) -> Any:
+        items = self._moved(list(chain.from_iterable(lists)))
+        return tuple(items) if isinstance(lists[0], tuple) else items
+
+    def _join_fields(self, containers: Sequence[Any], path: str) -> Any:
+        contents = [entries(container) or {} for container in containers]
+        for index, own in enumerate(contents):
+            for key in own.keys() ^ contents[0].keys():
+                present, absent = (index, 0) if key in own else (0, index)
+                raise UsageError(
+                    f"{path_to(path, containers[0], key)} comes from replica {present} but not "
+                    f"from replica {absent}. Return it from each, empty where there is nothing "
+                    "to say."
+                )
+        joined = {
+            key: self.join([own[key] for own in contents], path_to(path, containers[0], key))
+            for key in contents[0]
+        }
+        return rebuild(containers[0], joined)
+
+    def _moved(self, values: Sequence[Any]) -> list[Any]:
+        return [move(value, self.device) for value in values]
+
+
+def _require_alike(values: Sequence[Any], path: str) -> None:
+    def kind(value: Any) -> object:
+        if isinstance(value, Tensor):
+            return Tensor
+        return float if isinstance(value, int | float) else batch_type_of(value) or type(value)
+
+    for index, value in enumerate(values):
+        if kind(value) != kind(values[0]):
+            raise UsageError(
+                f"{path} is a {type(values[0]).__name__} on replica 0 but a "
+                f"{type(value).__name__} on replica {index}. Return the same type from each."
+            )
+
+
+def _join_arrays(arrays: Sequence[Any], path: str, dim: int) -> Any:
+    library: Any = torch if isinstance(arrays[0], Tensor) else np
+    if all(array.ndim == 0 for array in arrays):
+        return library.stack(list(arrays))
+    shapes = [tuple(array.shape) for array in arrays]
+    rank = len(shapes[0])
+    if not -rank <= dim < rank or any(len(shape) != rank for shape in shapes):
+        raise UsageError(
+            f"{path} has shapes {shapes}, which can't be joined along dim {dim}. Give them the "
+            "same axes, or return a list with a tensor per sample."
+        )
+    largest = list(map(max, zip(*shapes, strict=True)))
+    return library.concatenate([_padded(array, largest, dim % rank) for array in arrays], dim)
+
+
+def _padded(array: Any, shape: Sequence[int], except_axis: int) -> Any:
+    lacking = [wanted - size for wanted, size in zip(shape, array.shape, strict=True)]
+    lacking[except_axis] = 0
+    if not any(lacking):
+        return array
+    if isinstance(array, Tensor):
+        return torch.nn.functional.pad(array, [n for after in lacking[::-1] for n in (0, after)])
+    return np.pad(array, [(0, after) for after in lacking])

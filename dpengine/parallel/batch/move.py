@@ -1,0 +1,44 @@
+"""Putting a nested batch on a device."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpengine.parallel.batch.containers import entries, map_leaves, rebuild
+from dpengine.parallel.batch.markers import Marker
+from dpengine.parallel.batch.registry import batch_type_of
+from dpengine.parallel.device import cuda
+from dpengine.parallel.device.transfer import to_device
+
+
+def move(value: Any, device: torch.device) -> Any:
+    """The value on `device`, without markers, in containers that no other replica holds."""
+    if isinstance(value, Marker):
+        return move(value.value, device)
+    if batch_type := batch_type_of(value):
+        return batch_type.move(value, device)
+    if isinstance(value, Tensor):
+        return to_device(value, device)
+    if type(value) in (list, tuple):
+        return type(value)([move(item, device) for item in value])
+    if (contents := entries(value)) is not None:
+        return rebuild(value, {key: move(item, device) for key, item in contents.items()})
+    if callable(getattr(value, "to", None)) and not isinstance(value, nn.Module | type):
+        return copy.copy(value).to(device)  # some move themselves in place
+    return value
+
+
+def pinned(batch: Any, device: torch.device) -> Any:
+    """A batch whose tensors can be copied to `device` without the host's help."""
+    return map_leaves(lambda x: cuda.pin(x, device) if type(x) is Tensor else x, batch)
+
+
+def cloned(batch: Any) -> Any:
+    """A batch whose tensors can be edited in place without touching this one's."""
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch)
+
+
+def detached(batch: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, batch)

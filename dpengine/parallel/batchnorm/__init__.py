@@ -1,0 +1,1 @@
+"""BatchNorm across replicas: synced statistics, and merged running statistics."""

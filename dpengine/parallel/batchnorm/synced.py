@@ -1,0 +1,263 @@
+"""BatchNorm over all replicas' rows: which calls belong together, and their exchange."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from dpengine.errors import InexactWarning, UsageError
+from dpengine.parallel.batchnorm.layers import Layer
+from dpengine.parallel.batchnorm.normalize import Normalize, moments, pooled, rows_of
+from dpengine.parallel.device.resolve import CPU
+from dpengine.parallel.device.transfer import to_device
+from dpengine.parallel.forward_override import forwards_replaced
+from dpengine.parallel.threads.rendezvous import Seat, seat
+
+T = TypeVar("T")
+
+Key = tuple[int, int]
+"""Of a meeting. In forward: the layer's place and its call so far. Backward's sort before them."""
+
+Precedence = set[tuple[Key, Key]]
+"""Pairs of calls that were found to come in this order, unlike their layers' definitions."""
+
+
+class _Call(NamedTuple):
+    """The arguments of `F.batch_norm`."""
+
+    input: Tensor
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
+
+
+class _Moments(NamedTuple):
+    """One shard's part in a forward meeting."""
+
+    values: Tensor
+    rows: int
+    momentum: float | None
+    """None if the call keeps no running statistics."""
+
+
+class _Brought(NamedTuple):
+    """To a meeting. Only the `part` travels to other processes."""
+
+    part: Any
+    call: _Call | None = None
+
+
+@dataclass(eq=False)
+class _Pool:
+    """What one forward meeting found."""
+
+    number: int
+    layer: Layer
+    moments: dict[int, Tensor]
+    shards: int
+    rows: int
+    statistics: Tensor
+
+
+class SyncedRound:
+    """One round's synced layers. The nth call of a layer is pooled with the others' nth call."""
+
+    def __init__(self, layers: Sequence[Layer], hub: torch.device, precedence: Precedence) -> None:
+        self._layers, self._hub, self._precedence = layers, hub, precedence
+        self._pools: list[_Pool] = []
+        self._first_pool: dict[Key, _Pool] = {}
+        self._calls: dict[int, Counter[int]] = defaultdict(Counter)
+        self._attended: dict[int, list[tuple[Key, _Pool]]] = defaultdict(list)
+        self._handles: dict[int, dict[_Pool, Tensor]] = defaultdict(dict)
+        self.misordered: str | None = None
+        """A layer whose meeting was held before one of its replicas could come."""
+
+    def installed(self, compiled: bool) -> AbstractContextManager[None]:
+        wrap: Any = torch.compiler.disable if compiled else lambda forward: forward
+        return forwards_replaced(
+            (copy, wrap(partial(self._forward, place, copy.forward)))
+            for place, layer in enumerate(self._layers)
+            for copy in layer.copies
+        )
+
+    def choose(self, keys: Collection[Key]) -> Key:
+        return earliest(keys, self._precedence)
+
+    def choose_with_others(self, waiting: Mapping[Key, Mapping[int, Any]]) -> Key | None:
+        """As `choose`, in a pass that every process makes."""
+        return self.choose(waiting) if waiting else None
+
+    def __bool__(self) -> bool:
+        return bool(self._layers)
+
+    def handles(self, replica: int) -> list[Tensor]:
+        """What this replica's backward must start from, besides its loss."""
+        return list(self._handles[replica].values()) if self._layers else []
+
+    def ambiguous(self) -> list[str]:
+        """Layers that replicas called different numbers of times: their calls may be mispaired."""
+        counts = list(self._calls.values())
+        return [
+            layer.name
+            for place, layer in enumerate(self._layers)
+            if len({own[place] for own in counts} - {0}) > 1
+        ]
+
+    def release(self) -> None:
+        self._handles.clear()  # their graphs refer back to this object
+
+    def _forward(self, place: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (here := seat()) is None:
+            return forward(*args, **kwargs)
+        with _Interception(partial(self._normalize, here, place)) as interception:
+            output = forward(*args, **kwargs)
+        if not interception.seen and self._layers[place].uses_batch_statistics:
+            warnings.warn(
+                f"{self._layers[place].name} doesn't call F.batch_norm, so it can't be synced. "
+                "If it takes statistics of the batch, leave that to its parent class's forward.",
+                InexactWarning,
+                stacklevel=2,
+            )
+        return output
+
+    def _normalize(self, here: Seat, place: int, call: _Call) -> Tensor:
+        is_recomputing = torch._C._current_graph_task_id() != -1  # activation checkpointing
+        pool = (self._recall if is_recomputing else self._meet)(here, place, call)
+        statistics = to_device(pool.statistics, call.input.device)
+        output: Tensor
+        output, handle = Normalize.apply(  # type: ignore[no-untyped-call]
+            call.input, call.weight, call.bias, statistics, call.eps, partial(self._average, pool)
+        )
+        if handle.requires_grad and not is_recomputing:
+            self._handles[here.replica][pool] = handle
+        return output
+
+    def _meet(self, here: Seat, place: int, call: _Call) -> _Pool:
+        key = (place, self._calls[here.replica][place])
+        self._calls[here.replica][place] += 1
+        if key in self._first_pool:
+            self._learn_order(here.replica, key)
+        momentum = None if call.running_mean is None else call.momentum
+        own = _Moments(to_device(moments(call.input), self._hub), rows_of(call.input), momentum)
+        pool = here.rendezvous.meet(
+            here.replica, key, _Brought(own, call), partial(self._pool, key)
+        )
+        self._attended[here.replica].append((key, pool))
+        return pool
+
+    def _pool(self, key: Key, shards: dict[int, _Brought]) -> _Pool:
+        layer = self._layers[key[0]]
+        parts: list[_Moments] = self._with_others([own.part for own in shards.values()])
+        rows = sum(part.rows for part in parts)
+        if rows == 1:
+            raise ValueError(f"{layer.name} needs more than 1 value per channel when training.")
+        each = {replica: own.part.values for replica, own in shards.items()}
+        statistics = pooled([to_device(part.values, self._hub) for part in parts])
+        pool = _Pool(len(self._pools), layer, each, len(parts), rows, statistics)
+        self._pools.append(pool)
+        self._first_pool.setdefault(key, pool)
+        _track(pool, shards[min(shards)].call if shards else None, parts[0].momentum)
+        return pool
+
+    def _with_others(self, parts: list[T]) -> list[T]:
+        return parts
+
+    def _recall(self, here: Seat, place: int, call: _Call) -> _Pool:
+        """The pool of the call that this one repeats. Other replicas may not be repeating it."""
+        pools = [pool for key, pool in self._attended[here.replica] if key[0] == place]
+        if len(pools) > 1:
+            own = to_device(moments(call.input), self._hub)
+            pools.sort(key=lambda pool: float((pool.moments[here.replica] - own).norm()))
+        if here.replica == min(pools[0].moments):
+            _track(pools[0], call, call.momentum)  # one device would count the batch twice too
+        return pools[0]
+
+    def _learn_order(self, replica: int, key: Key) -> None:
+        missed = self._first_pool[key]
+        detour = [
+            earlier for earlier, pool in self._attended[replica] if pool.number > missed.number
+        ]
+        self._precedence.difference_update((key, earlier) for earlier in detour)
+        self._precedence.update((earlier, key) for earlier in detour)
+        self.misordered = missed.layer.name
+
+    def _average(self, pool: _Pool, sums: Tensor | None) -> Tensor | None:
+        def combine(shards: dict[int, _Brought]) -> Tensor | None:
+            parts = self._with_others([own.part for own in shards.values()])
+            if len(parts) < pool.shards:
+                absent = min(pool.moments.keys() - shards.keys(), default="of another process")
+                raise UsageError(
+                    f"Replica {absent} took part in {pool.layer.name}'s statistics, but its "
+                    "backward doesn't pass that layer. Use the same grad mode on every replica, "
+                    "and use_reentrant=False for activation checkpointing."
+                )
+            present = [to_device(part, self._hub) for part in parts if part is not None]
+            return torch.stack(present).sum(0) / pool.rows if present else None
+
+        here = seat()
+        if here is None:
+            raise UsageError("A synced BatchNorm's backward must run inside the Engine's step.")
+        self._handles[here.replica].pop(pool, None)
+        own = None if sums is None else to_device(sums, self._hub)
+        return here.rendezvous.meet(here.replica, (-1, -pool.number), _Brought(own), combine)
+
+
+UNSYNCED = SyncedRound((), CPU, set())
+"""For any round without synced layers."""
+
+
+def earliest(keys: Collection[Key], precedence: Precedence) -> Key:
+    """Replicas wait at different layers after a branch. The earliest of those goes first."""
+    return min(keys, key=lambda key: (any((k, key) in precedence for k in keys), key))
+
+
+def _track(pool: _Pool, call: _Call | None, momentum: float | None) -> None:
+    """Update the master's running statistics, given the call of the pool's first replica here."""
+    master, first = pool.layer.master, pool.layer.copies[min(pool.moments, default=0)]
+    mean, variance = (call or master).running_mean, (call or master).running_var
+    if mean is None or variance is None or momentum is None or not pool.rows:
+        return
+    if not call or (first is not master and mean is first.running_mean):
+        mean, variance = master.running_mean, master.running_var
+        if master.num_batches_tracked is not None:
+            master.num_batches_tracked.add_(1)
+    new_mean, biased = to_device(pool.statistics, mean.device)
+    mean.data.lerp_(new_mean.to(mean.dtype), momentum)
+    variance.data.lerp_((biased * (pool.rows / (pool.rows - 1))).to(mean.dtype), momentum)
+
+
+def watching_for_unsynced(warn: Callable[[str], None]) -> AbstractContextManager[Any]:
+    """Around a whole forward: notices batch statistics that are taken outside the synced layers."""
+
+    def normalize(call: _Call) -> Tensor:
+        warn("F.batch_norm is called outside a BatchNorm layer, where it can't be synced.")
+        return F.batch_norm(*call)
+
+    return _Interception(normalize)
+
+
+class _Interception(TorchFunctionMode):
+    """Replaces `F.batch_norm` in this thread, which leaves a subclass the rest of its forward."""
+
+    def __init__(self, normalize: Callable[[_Call], Tensor]) -> None:
+        self._normalize = normalize
+        self.seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.batch_norm:
+            self.seen = True
+            if (call := _Call(*args, **kwargs or {})).training:
+                return self._normalize(call)
+        return func(*args, **kwargs or {})

@@ -1,0 +1,1 @@
+"""Devices, and moving tensors between them."""

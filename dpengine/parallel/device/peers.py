@@ -1,0 +1,111 @@
+"""Whether accelerators can send to each other directly, or must go through the host.
+
+With an IOMMU or on some consumer cards, direct copies deliver zeros or never finish, and raise no
+error. So each route is tried once, with a known pattern, before it is used.
+"""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from dpengine.errors import UsageError
+from dpengine.parallel.device import cuda
+from dpengine.parallel.device.current import current_device
+
+SWITCH = "DPENGINE_PEER_COPIES"
+TIMEOUT_SECONDS = 30.0
+
+_lock = threading.RLock()
+
+
+def check(devices: Sequence[torch.device]) -> None:
+    """Try the routes among these now, and not in the middle of a step."""
+    accelerators = tuple(device for device in dict.fromkeys(devices) if device.type != "cpu")
+    if not can_use_nccl(accelerators):
+        for pair in combinations(accelerators, 2):
+            can_copy(*pair)
+
+
+def can_copy(source: torch.device, destination: torch.device) -> bool:
+    if "cpu" in (source.type, destination.type):
+        return True
+    if source.type == "cuda" and cuda.peer_copy_would_open_a_gpu():
+        return False
+    with _lock:
+        return _try_copy(*sorted([source, destination], key=str))
+
+
+@cache
+def can_use_nccl(gpus: tuple[torch.device, ...]) -> bool:
+    if len(gpus) < 2 or any(gpu.type != "cuda" for gpu in gpus):
+        return False
+    known = _pattern()
+    rows = [[(known * (place == 0)).to(gpu)] for place, gpu in enumerate(gpus)]
+    if not cuda.has_nccl([row[0] for row in rows]):
+        return False
+    # Where a plain copy is corrupted, NCCL is likely to hang.
+    pairs = [] if cuda.peer_copy_would_open_a_gpu() else combinations(gpus, 2)
+    if not all([can_copy(*pair) for pair in pairs]):  # noqa: C419 (each pair gets its warning)
+        return False
+
+    def round_trip() -> bool:
+        cuda.broadcast(rows)
+        cuda.reduce(rows)
+        # Reading every row also waits for every GPU, before the caller's streams reuse the memory.
+        total, *copies = [row[0].cpu() for row in rows]
+        return torch.equal(total, known * len(gpus)) and all(map(known.equal, copies))
+
+    with _lock:
+        return _passes(round_trip, gpus)
+
+
+@cache
+def _try_copy(first: torch.device, second: torch.device) -> bool:
+    # Different each way, or memory that one copy left behind could pass for the other.
+    known = _pattern()
+    trips = [(known, known.to(first), second), (-known, (-known).to(second), first)]
+
+    def round_trip() -> bool:
+        return all(torch.equal(sent.to(to).cpu(), expected) for expected, sent, to in trips)
+
+    return _passes(round_trip, (first, second))
+
+
+def _pattern() -> Tensor:
+    return torch.arange(1, 2**16, device="cpu")
+
+
+def _passes(trial: Callable[[], bool], devices: Sequence[torch.device]) -> bool:
+    if os.environ.get(SWITCH) == "0":
+        return False
+    outcome: list[bool] = []
+
+    def run() -> None:
+        try:
+            with current_device(*devices):
+                outcome.append(trial())
+        except RuntimeError:
+            outcome.append(False)
+
+    thread = threading.Thread(target=run, name="dpengine-peer-check", daemon=True)
+    thread.start()
+    thread.join(TIMEOUT_SECONDS)
+    names = " and ".join(map(str, devices))
+    if not outcome:  # the devices are stuck now, so there is no falling back
+        raise UsageError(
+            f"A copy between {names} hangs, as happens with an IOMMU or PCI access control. Start "
+            f"again with {SWITCH}=0 in the environment, to copy through the host."
+        )
+    if not outcome[0]:
+        warnings.warn(
+            f"Copies between {names} arrive corrupted, so they will go through the host, which is "
+            "slower. An IOMMU or PCI access control is the usual cause.",
+            stacklevel=2,
+        )
+    return outcome[0]

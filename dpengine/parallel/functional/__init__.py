@@ -1,0 +1,1 @@
+"""The public functions replicate, scatter, parallel_apply and gather, and `DataParallel`."""

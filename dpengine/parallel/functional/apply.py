@@ -1,0 +1,103 @@
+"""`parallel_apply`: call one thing per device, all at once."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence, Sized
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpengine.errors import InexactWarning, UsageError
+from dpengine.parallel.batch.containers import leaves
+from dpengine.parallel.device.resolve import CPU, Device, resolve_device
+from dpengine.parallel.functional.origin import module_of, origin_of
+from dpengine.parallel.threads.pool import ReplicaThreadPool
+from dpengine.parallel.threads.rendezvous import Rendezvous
+from dpengine.parallel.threads.serial import SerialPolicy, is_debugging
+
+# A call borrows a set of workers, so that nested and concurrent calls never wait for each other.
+_idle_pools: list[ReplicaThreadPool] = []
+
+
+def parallel_apply(
+    callables: Sequence[Callable[..., Any]] | Callable[..., Any],
+    inputs: Sequence[Any],
+    kwargs_tup: Sequence[Mapping[str, Any]] | None = None,
+    devices: Sequence[Device | None] | str | None = None,
+) -> list[Any]:
+    """Call `callables[i](*inputs[i], **kwargs_tup[i])` on a thread each, and list the results.
+
+    One function may stand for all. An input that is not a list or tuple is the only positional
+    argument. With fewer inputs than callables, the last callables stay idle.
+
+    Each call has its device current (by default, that of its tensors or its module) and runs under
+    the caller's grad mode and autocast.
+
+    A model's replicas take turns at its first call, and always if they draw from one generator.
+    """
+    if kwargs_tup is None:
+        kwargs_tup = [{}] * len(inputs)
+    elif not inputs:
+        inputs = [()] * len(kwargs_tup)
+    if not isinstance(callables, Sized):
+        if isinstance(callables, nn.Module):
+            raise UsageError("Threads can't share one module. Pass dp.replicate(module, devices).")
+        callables = [callables] * len(inputs)
+    if isinstance(devices, str):
+        devices = devices.split(",")
+    elif devices is None:
+        devices = [None] * len(inputs)
+    if len(kwargs_tup) != len(inputs) or len(inputs) > min(len(callables), len(devices)):
+        raise UsageError(
+            f"parallel_apply got {len(inputs)} inputs for {len(callables)} callables, "
+            f"{len(kwargs_tup)} sets of keyword arguments and {len(devices)} devices. Give one "
+            "of each per input; scatter() makes one input per device."
+        )
+    jobs = [
+        partial(function, *(args if isinstance(args, list | tuple) else (args,)), **kwargs)
+        for function, args, kwargs in zip(callables, inputs, kwargs_tup, strict=False)
+    ]
+    places = [
+        _device_of(job) if device is None else resolve_device(device)
+        for job, device in zip(jobs, devices, strict=False)
+    ]
+    try:
+        pool = _idle_pools.pop()
+    except IndexError:
+        pool = ReplicaThreadPool()
+    try:
+        return _run(pool, jobs, places)
+    finally:
+        _idle_pools.append(pool)
+
+
+def _run(
+    pool: ReplicaThreadPool, jobs: "list[partial[Any]]", places: list[torch.device]
+) -> list[Any]:
+    module = module_of(jobs[0]) if len(jobs) > 1 else None
+    if module is None:
+        return pool.run(jobs, places, Rendezvous(len(jobs), is_debugging()))
+    origin, function = origin_of(module), jobs[0].func
+    behavior = origin.behavior[module.training, getattr(function, "__code__", type(function))]
+    turns = SerialPolicy(pool, places, behavior, forced=origin.hazard is not None)
+    results = turns.run(jobs)
+    if turns.raced:
+        warnings.warn(
+            "The replicas have begun to draw from a random generator that they share, so this one "
+            "call can't be repeated or recomputed exactly. They take turns from now on.",
+            InexactWarning,
+            stacklevel=3,
+        )
+    return results
+
+
+def _device_of(job: "partial[Any]") -> torch.device:
+    """The first accelerator that the call's module or arguments are on."""
+    for value in chain([module_of(job)], leaves((job.args, job.keywords))):
+        if isinstance(value, nn.Module):
+            value = next(chain(value.parameters(), value.buffers()), None)
+        if isinstance(value, Tensor) and not value.is_cpu:
+            return value.device
+    return CPU

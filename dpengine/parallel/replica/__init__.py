@@ -1,0 +1,1 @@
+"""Copying a model for each device, and keeping the copies up to date."""

@@ -1,0 +1,1 @@
+"""The replicas' threads, and when each of them may run."""

@@ -1,0 +1,140 @@
+"""Whether replicas run side by side or in turns, and whose random numbers each one draws."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import TypeVar
+
+import torch
+
+from dpengine.parallel.threads.generators import Generators, States, same_states
+from dpengine.parallel.threads.pool import ReplicaThreadPool
+from dpengine.parallel.threads.rendezvous import Choice, Rendezvous, SoloRendezvous
+from dpengine.parallel.world import RaisedOnAllRanks
+
+T = TypeVar("T")
+
+MEETING_TIMEOUT_SECONDS = 600.0
+
+_debugging = ContextVar("one_at_a_time", default=False)
+
+
+@contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Inside, replicas take turns: for a debugger, or for code that isn't thread-safe."""
+    token = _debugging.set(True)
+    try:
+        yield
+    finally:
+        _debugging.reset(token)
+
+
+def is_debugging() -> bool:
+    return _debugging.get()
+
+
+class RetryStep(RaisedOnAllRanks):
+    """The results can't be trusted, for a reason that has now been learnt. Undo and try again."""
+
+
+class ObservedBehavior:
+    """What has been seen of some code that replicas run."""
+
+    def __init__(self) -> None:
+        self.has_run = False
+        self.draws = False
+        """Whether it has drawn from a generator that replicas share."""
+        self.edits_batches = False
+
+
+class SerialPolicy:
+    """Runs the jobs of one round, such as its forward and then its backward passes.
+
+    They take turns the first time, which spares libraries' first-call set-up a race, and for good
+    once they have drawn from a shared generator. Otherwise those generators are only watched.
+
+    With `seeds`, shard i draws a stream of its own on whichever device it is, and the caller's
+    generators are left as they were. That takes `with`.
+    """
+
+    def __init__(
+        self,
+        pool: ReplicaThreadPool,
+        devices: Sequence[torch.device],
+        behavior: ObservedBehavior,
+        seeds: Sequence[int] = (),
+        *,
+        forced: bool = False,
+        all_cores: bool = False,
+    ) -> None:
+        self._pool, self._devices, self._behavior, self._seeds = pool, devices, behavior, seeds
+        self._all_cores = all_cores
+        self._required = forced or behavior.draws or len(seeds) == 1 or is_debugging()
+        self._is_serial = self._required or not behavior.has_run
+        self._shared, self._own = _generators_of(tuple(devices))
+        self._watching = len(devices) > 1 and not behavior.draws
+        self._at_start = self._expected = self._shared.capture()
+        self._holder: int | None = None
+        self._paused: dict[int, States] = {}
+        self._borrowed: list[tuple[Generators, States]] = []
+        self.raced = False
+        """Whether jobs drew from a shared generator while they ran side by side."""
+
+    def __enter__(self) -> "SerialPolicy":
+        for index, own in self._own.items():
+            if index < len(self._seeds):
+                self._borrowed.append((own, own.capture()))
+                own.seed(self._seeds[index])
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if self._holder is not None or self.raced or error_type:
+            self._shared.restore(self._at_start)
+        for own, states in self._borrowed:
+            own.restore(states)
+
+    def run(self, jobs: Sequence[Callable[[], T]], choose: Choice | None = None) -> list[T]:
+        if len(self._devices) == 1 and not choose:
+            rendezvous: Rendezvous = SoloRendezvous(self._hand_over)
+        else:
+            impatient = self._is_serial and not self._required
+            timeout = None if is_debugging() else MEETING_TIMEOUT_SECONDS
+            rendezvous = Rendezvous(
+                len(jobs), self._is_serial, self._hand_over, choose or min, impatient, timeout
+            )
+        results = self._pool.run(jobs, self._devices, rendezvous, self._all_cores)
+        if self._watching:
+            self._inspect()
+            self.raced = self._behavior.draws and not rendezvous.is_serial
+        self._is_serial = rendezvous.is_serial
+        self._behavior.has_run = True
+        return results
+
+    def _hand_over(self, index: int) -> None:
+        """Load the shared generators with this shard's stream."""
+        if index == self._holder or index >= len(self._seeds):
+            return
+        if self._holder is not None:
+            self._paused[self._holder] = self._inspect()
+        self._holder = index
+        if index in self._paused:
+            self._shared.restore(self._paused[index])
+        else:
+            self._shared.seed(self._seeds[index])
+        if self._watching:
+            self._expected = self._shared.capture()
+
+    def _inspect(self) -> States:
+        states = self._shared.capture()
+        if self._watching and not same_states(states, self._expected):
+            self._behavior.draws = True
+        return states
+
+
+@lru_cache(maxsize=64)
+def _generators_of(devices: tuple[torch.device, ...]) -> tuple[Generators, dict[int, Generators]]:
+    """Those that replicas share, and those that a replica has to itself."""
+    shared = Generators(device for device in devices if devices.count(device) > 1)
+    alone = [i for i, x in enumerate(devices) if x.type != "cpu" and devices.count(x) == 1]
+    return shared, {index: Generators([devices[index]], host=False) for index in alone}

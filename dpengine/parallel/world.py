@@ -1,0 +1,108 @@
+"""The one seam between training and other processes. Here there are none."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor, nn
+
+from dpengine.parallel.batch.split import Shard, split
+
+T = TypeVar("T")
+
+
+class RaisedOnAllRanks(Exception):  # noqa: N818
+    """Raised inside `World.together` by one process, it is raised by all."""
+
+
+class Owned(NamedTuple):
+    """In a dealt loader, a batch that only one process has loaded. The others hold None."""
+
+    process: int
+    batch: Any
+
+
+class World:
+    """The processes that train together: this one alone, or a `distributed.Group`.
+
+    Every process must call the same methods in the same order.
+    """
+
+    rank = 0
+    size = 1
+
+    def __init__(self, replicas: int) -> None:
+        self.width = replicas
+        """The replicas of all processes."""
+        self.first_replica = 0
+        self.sums_gradients = False
+        self.own_signal: int | None = None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def signal(self) -> int | None:
+        """One that any process has received. All learn of it at the same exchange."""
+        return self.own_signal
+
+    def forget_signal(self) -> None:
+        self.own_signal = None
+
+    def receive_signal(self, number: int) -> None:
+        self.own_signal = number
+
+    def together(self) -> AbstractContextManager[None]:
+        """An error inside also ends the others' wait for this process."""
+        return nullcontext()
+
+    def exchange(self, topic: str, value: T) -> list[T]:
+        """Each process's value. Other processes' tensors arrive detached, on the CPU."""
+        return [value]
+
+    def any(self, topic: str, is_so: bool) -> bool:
+        return is_so
+
+    def from_main(self, make: Callable[[], T]) -> T:
+        return make()
+
+    def after_main(self, name: str, action: Callable[[], object]) -> None:
+        """The main process acts. The others wait for that, but need not call this at all."""
+        action()
+
+    def align(self, model: nn.Module) -> None:
+        """Give this process the main one's weights and buffers."""
+
+    def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
+        pass
+
+    def sum_gradients(self, weights: Sequence[Tensor]) -> None:
+        pass
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        pass
+
+    def deal(self, loader: Iterable[Any], split: bool, training: bool = False) -> Iterable[Any]:
+        """A loader of all processes' batches, as `Owned` ones where that saves loading them."""
+        return loader
+
+    def rounds(self, batches: Iterable[Any]) -> Iterator[list[Shard]]:
+        """At most one batch for each replica."""
+        remaining = iter(batches)
+        while shards := [Shard(batch, 1) for batch in islice(remaining, self.width)]:
+            yield shards
+
+    def split(self, batch: Any) -> list[Shard]:
+        return split(batch, self.width)
+
+    def own(self, shards: Sequence[Shard]) -> Sequence[Shard]:
+        return shards
+
+    def loaded(self, batches: list[Any]) -> list[Any]:
+        """Those of a dealt loader's batches that this process has."""
+        return batches
+
+    def require_same(self, batches: Sequence[Any]) -> None:
+        """Of batches that every process has loaded for itself."""

@@ -1,0 +1,137 @@
+"""MinkUNet (Choy, Gwak and Savarese, CVPR 2019), named as MinkowskiEngine's checkpoints are."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpengine.errors import UsageError
+from dpengine.parallel.device.current import current_device
+from dpengine.sparse.kernels.indexing import select_rows
+from dpengine.sparse.models.backends import Backend, get_backend
+from dpengine.sparse.tensor import require_rows
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The residual blocks and the channels of the four encoder and four decoder stages."""
+
+    blocks: tuple[int, ...]
+    widths: tuple[int, ...]
+    stem_width: int = 32
+    stem_size: int = 5
+
+    def __post_init__(self) -> None:
+        if len(self.blocks) != 8 or len(self.widths) != 8 or min(*self.blocks, *self.widths) < 1:
+            raise UsageError(f"A Plan needs eight block counts and widths above zero: {self}.")
+
+
+PLANS = {
+    "narrow": Plan((1,) * 8, (16, 32, 48, 64, 48, 32, 32, 24), stem_width=16, stem_size=3),
+    "14A": Plan((1,) * 8, (32, 64, 128, 256, 128, 128, 96, 96)),
+    "18A": Plan((2,) * 8, (32, 64, 128, 256, 128, 128, 96, 96)),
+    "34C": Plan((2, 3, 4, 6, 2, 2, 2, 2), (32, 64, 128, 256, 256, 128, 96, 96)),
+}
+
+_ENCODER = [(f"conv{n}p{2 ** (n - 1)}s2", f"bn{n}", f"block{n}") for n in range(1, 5)]
+_DECODER = [(f"convtr{n}p{2 ** (8 - n)}s2", f"bntr{n}", f"block{n + 1}") for n in range(4, 8)]
+
+
+class MinkUNet(nn.Module):
+    """A sparse residual UNet with four levels of stride 2.
+
+    `plan` is "14A", "18A", "34C", "narrow" (for CPUs) or a `Plan`; `backend` is "builtin" or
+    "minkowski". State dicts are the same on both.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        plan: str | Plan = "34C",
+        backend: str = "builtin",
+    ) -> None:
+        super().__init__()
+        if not isinstance(plan, Plan):
+            if plan not in PLANS:
+                raise UsageError(f"plan must be one of {list(PLANS)} or a Plan, not {plan!r}.")
+            plan = PLANS[plan]
+        self.plan, self.backend = plan, backend
+        layers = get_backend(backend)
+        self.relu = layers.relu(inplace=True)
+        self.conv0p1s1 = layers.convolution(in_channels, plan.stem_width, plan.stem_size)
+        self.bn0 = layers.norm(plan.stem_width)
+
+        channels, skips = plan.stem_width, []
+        for names, blocks, width in zip(_ENCODER + _DECODER, plan.blocks, plan.widths, strict=True):
+            if names in _ENCODER:
+                skips.append(channels)
+                resample = layers.convolution(channels, channels, 2, stride=2)
+                norm = layers.norm(channels)
+            else:
+                resample, norm = layers.transposed(channels, width, 2, stride=2), layers.norm(width)
+                channels = width + skips.pop()
+            inputs = [channels] + [width] * (blocks - 1)
+            stage = nn.Sequential(*(_Block(layers, incoming, width) for incoming in inputs))
+            for name, module in zip(names, (resample, norm, stage), strict=True):
+                self.add_module(name, module)
+            channels = width
+        self.final = layers.convolution(channels, out_channels, 1, bias=True)
+
+    def forward(self, features: Any, coordinates: Tensor | None = None) -> Any:
+        """Features and (cloud, x, y, z) rows give one output row each, duplicates included.
+
+        A sparse tensor of this back end, alone, gives a sparse tensor.
+        """
+        if coordinates is None:
+            if isinstance(features, Tensor):
+                raise UsageError("MinkUNet takes (features, coordinates), or one sparse tensor.")
+            return self._run(features)
+        require_rows(features, coordinates)
+        x = get_backend(self.backend).tensor(features, coordinates)
+        output = self._run(x).F
+        if len(output) == len(features):
+            return output
+        return select_rows(output, x.inverse_mapping.long())
+
+    def _run(self, x: Any, after: Callable[[int, Any], Any] = lambda stage, x: x) -> Any:
+        """`after` may change the output of the stem, which is stage 0, and of stages 1 to 8."""
+        layers = get_backend(self.backend)
+        full_precision = torch.autocast(x.F.device.type, enabled=False)
+        with (
+            current_device(x.F.device),  # MinkowskiEngine launches its kernels on the current one
+            nullcontext() if layers.has_half_precision else full_precision,
+        ):
+            x = after(0, self.relu(self.bn0(self.conv0p1s1(x))))
+            skips = []
+            for number, names in enumerate(_ENCODER, 1):
+                down, norm, stage = map(self.get_submodule, names)
+                skips.append(x)
+                x = after(number, stage(self.relu(norm(down(x)))))
+            for number, names in enumerate(_DECODER, 5):
+                up, norm, stage = map(self.get_submodule, names)
+                x = after(number, stage(layers.cat(self.relu(norm(up(x))), skips.pop())))
+            return self.final(x)
+
+
+class _Block(nn.Module):
+    def __init__(self, layers: Backend, in_channels: int, channels: int) -> None:
+        super().__init__()
+        self.conv1 = layers.convolution(in_channels, channels, 3)
+        self.norm1 = layers.norm(channels)
+        self.conv2 = layers.convolution(channels, channels, 3)
+        self.norm2 = layers.norm(channels)
+        self.relu = layers.relu(inplace=True)
+        self.downsample = None
+        if in_channels != channels:
+            self.downsample = nn.Sequential(
+                layers.convolution(in_channels, channels, 1), layers.norm(channels)
+            )
+
+    def forward(self, x: Any) -> Any:
+        residual = self.norm2(self.conv2(self.relu(self.norm1(self.conv1(x)))))
+        residual += x if self.downsample is None else self.downsample(x)
+        return self.relu(residual)

@@ -1,0 +1,97 @@
+"""A sparse UNet fused with a branch that sees every point.
+
+In the manner of FusionNet (Zhang et al., ECCV 2020) and SPVCNN (Tang et al., ECCV 2020).
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpengine.errors import UsageError
+from dpengine.sparse.kernels.indexing import select_rows
+from dpengine.sparse.keys import distinct_rows
+from dpengine.sparse.models.backends import get_backend
+from dpengine.sparse.models.minkunet import MinkUNet, Plan
+from dpengine.sparse.tensor import require_rows
+from dpengine.sparse.voxels import pool, to_points
+
+# The stages after which the branches meet, with their strides. Stage 0 is the stem.
+_MEETINGS = {0: 1, 4: 16, 6: 4, 8: 1}
+
+
+class PointVoxelNet(nn.Module):
+    """Labels points, where MinkUNet labels voxels: those in one voxel can get different classes.
+
+    The branches meet after the stem, at the bottom, halfway up and at the end. There each voxel
+    gains its points' mean feature, and each point its voxel's. `plan` and `backend` are MinkUNet's.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        point_channels: int,
+        out_channels: int,
+        plan: str | Plan = "34C",
+        backend: str = "builtin",
+    ) -> None:
+        super().__init__()
+        self.point_channels = point_channels
+        self.unet = MinkUNet(in_channels, out_channels, plan, backend)
+        widths = [(self.unet.plan.stem_width, *self.unet.plan.widths)[n] for n in _MEETINGS]
+        self.lifts = nn.ModuleDict(
+            {
+                str(stage): _layer(incoming, width)
+                for stage, incoming, width in zip(
+                    _MEETINGS, [point_channels, *widths[:-1]], widths, strict=True
+                )
+            }
+        )
+        self.head = nn.Sequential(
+            _layer(widths[-1], widths[-1]), nn.Linear(widths[-1], out_channels, bias=False)
+        )
+
+    def forward(
+        self, features: Tensor, coordinates: Tensor, point_features: Tensor, point_voxel: Tensor
+    ) -> dict[str, Tensor]:
+        """For each point, its "logits" and the "features" behind them; zeros if its voxel is -1."""
+        require_rows(features, coordinates)
+        if point_features.shape != (len(point_voxel), self.point_channels):
+            raise UsageError(
+                f"{len(point_voxel)} points need point_features of shape ({len(point_voxel)}, "
+                f"{self.point_channels}), not {tuple(point_features.shape)}."
+            )
+        layers = get_backend(self.unet.backend)
+        kept = point_voxel >= 0
+        points, voxel = point_features[kept], point_voxel[kept]
+        rows = voxel
+
+        def meet(stage: int, x: Any) -> Any:
+            nonlocal points, rows
+            if stage not in _MEETINGS:
+                return x
+            rows = _rows_in(x.C, coordinates, _MEETINGS[stage])[voxel]
+            own = self.lifts[str(stage)](points)
+            points = own + select_rows(x.F, rows)
+            return layers.with_features(x, x.F + pool(own, rows, len(x.F)).to(x.F.dtype))
+
+        voxel_logits = self.unet._run(layers.tensor(features, coordinates), meet).F
+        logits = select_rows(voxel_logits, rows) + self.head(points)
+        places = kept.cumsum(0) * kept - 1
+        return {"logits": to_points(logits, places, 0), "features": to_points(points, places, 0)}
+
+
+def _layer(in_channels: int, channels: int) -> nn.Module:
+    linear = nn.Linear(in_channels, channels, bias=False)
+    return nn.Sequential(linear, nn.BatchNorm1d(channels), nn.ReLU(inplace=True))
+
+
+def _rows_in(level: Tensor, coordinates: Tensor, stride: int) -> Tensor:
+    """For each of the finest `coordinates`, the row of `level` that contains it.
+
+    By search, since the back ends order their coarser levels differently.
+    """
+    coordinates = coordinates.to(level)
+    cells = torch.cat([coordinates[:, :1], coordinates[:, 1:] // stride * stride], dim=1)
+    first, inverse = distinct_rows(torch.cat([level, cells]))
+    return first[inverse[len(level) :]]

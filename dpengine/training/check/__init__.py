@@ -1,0 +1,1 @@
+"""`Engine.check`: comparing several devices with one."""

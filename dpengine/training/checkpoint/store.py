@@ -1,0 +1,188 @@
+"""A run's checkpoints by name, in its folder or under a URL."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Collection
+from functools import partial
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from dpengine.errors import UsageError
+from dpengine.log import warn
+from dpengine.training.checkpoint import checkpoint_file
+
+FOLDER = "checkpoints"
+LAST, BEST = "last.pt", "best.pt"
+
+_NUMBERED = re.compile(r"(step|keep)-(\d+)\.pt")
+# Here an object appears only once it is whole, and there are no folders to make.
+_OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs"})
+
+
+def numbered(kind: str, step: int) -> str:
+    """Of the two kinds, "step" files are pruned and "keep" files are not."""
+    return f"{kind}-{step:08}.pt"
+
+
+def expired(names: Collection[str], step: int, keep: int) -> list[str]:
+    """All step files up to `step` but the newest."""
+    ours = [name for name in names if name.startswith("step-") and 0 <= step_of(name) <= step]
+    return sorted(ours, key=step_of)[:-keep]
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    if is_url(path):
+        raise UsageError(f"{path} is a URL. Write to a local path, and use dp.hooks.Mirror(url).")
+    return Path(path).expanduser()
+
+
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and "://" in place
+
+
+class Shelf:
+    """The checkpoints of the run in a folder."""
+
+    def __init__(self, run_dir: Any) -> None:
+        self.folder = Path(run_dir) / FOLDER
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def names(self) -> list[str]:
+        return [path.name for path in self.folder.glob("[!.]*.pt")]
+
+    def read(self, name: str) -> dict[str, Any]:
+        return checkpoint_file.read(self.folder / name, f"{self}/{name}")
+
+    def furthest_step(self) -> int:
+        return max(map(step_of, self.names()), default=-1)
+
+    def newest_first(self) -> list[str]:
+        names = self.names()
+        by_step = sorted((name for name in names if step_of(name) >= 0), key=step_of)
+        return [name for name in (LAST, *by_step[::-1], BEST) if name in names]
+
+
+class RemoteShelf(Shelf):
+    """The same under an fsspec URL, such as s3://bucket/run.
+
+    It uses only fsspec's calls for single files, because the others expand glob characters.
+    """
+
+    def __init__(self, url: str, folder: str = f"/{FOLDER}") -> None:
+        import fsspec  # slow to import
+
+        self._url = url.rstrip("/") + folder
+        try:
+            self.files, self.path = fsspec.url_to_fs(self._url)
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"{url} can't be opened: {error}") from error
+        protocol = self.files.protocol
+        protocols = [protocol] if isinstance(protocol, str) else protocol
+        self._is_object_store = not _OBJECT_STORES.isdisjoint(protocols)
+        self._can_rename = type(self.files).mv is not fsspec.AbstractFileSystem.mv
+
+    def __str__(self) -> str:
+        return self._url
+
+    def names(self) -> list[str]:
+        self.files.invalidate_cache()
+        paths = self.files.ls(self.path, detail=False) if self.files.exists(self.path) else []
+        names = [path.rpartition("/")[2] for path in paths]
+        return [name for name in names if name.endswith(".pt")]
+
+    def read(self, name: str) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.files.get_file(f"{self.path}/{name}", str(path := Path(folder, "checkpoint.pt")))
+            return checkpoint_file.read(path, f"{self}/{name}")
+
+    def make_folder(self, name: str = "") -> None:
+        """Never makes a bucket, as `makedirs` would."""
+        if self._is_object_store:
+            return
+        bucket = self.path.partition("/")[0]  # empty where paths start at a root folder
+        if bucket and not self.files.exists(bucket):
+            raise FileNotFoundError(bucket)
+        self.files.makedirs(f"{self.path}/{name}".rstrip("/"), exist_ok=True)
+
+    def upload(self, source: Path, name: str) -> None:
+        self._write(partial(self.files.put_file, str(source)), name)
+
+    def copy(self, source: str, name: str) -> None:
+        """Within the store. Some, such as SFTP, raise `NotImplementedError`."""
+        self._write(partial(self.files.cp_file, f"{self.path}/{source}"), name)
+
+    def move(self, source: str, name: str) -> None:
+        old, new = f"{self.path}/{source}", f"{self.path}/{name}"
+        if self._can_rename and not self._is_object_store:
+            self.files.mv(old, new)
+        else:  # fsspec's general `mv` does the same, but takes the names for patterns
+            self.files.cp_file(old, new)
+            self.files.rm_file(old)
+
+    def _write(self, write_to: Callable[[str], object], name: str) -> None:
+        """A kill at any moment leaves the old file or the new one under `name`."""
+        if self._is_object_store:
+            write_to(f"{self.path}/{name}")
+        else:
+            write_to(f"{self.path}/.partial")
+            self.move(".partial", name)
+
+
+def read_newest(shelves: Collection[Shelf]) -> dict[str, Any] | None:
+    """The furthest of the shelves' newest whole ones. None only if they have no checkpoint."""
+    damaged: list[str] = []
+    found: dict[str, Any] | None = None
+    for shelf in shelves:
+        if found and shelf.furthest_step() <= found["step"]:
+            continue
+        for name in shelf.newest_first():
+            try:
+                contents = shelf.read(name)
+            except checkpoint_file.DamagedError:
+                damaged.append(f"{shelf}/{name}")
+                continue
+            if not found or contents["step"] > found["step"]:
+                found, source = contents, f"{shelf}/{name}"
+            break
+    if damaged and not found:
+        raise UsageError(
+            f"Every checkpoint is damaged: {', '.join(damaged)}. Restore one, or start afresh in "
+            "another run folder."
+        )
+    if damaged and found:
+        warn(f"Damaged: {', '.join(damaged)}. Falling back to {source}, of step {found['step']}.")
+    return found
+
+
+def read_best(shelves: Collection[Shelf]) -> dict[str, Any] | None:
+    best = (shelf.read(BEST) for shelf in shelves if BEST in shelf.names())
+    return max(best, key=itemgetter("step"), default=None)
+
+
+def read_from(source: Any) -> dict[str, Any]:
+    """A checkpoint file, or the newest of a run; either by path or by URL."""
+    contents = None
+    if is_url(source):
+        folder, _, name = source.rpartition("/")
+        if not name.endswith(".pt"):
+            contents = read_newest([RemoteShelf(source)])
+        elif name in (shelf := RemoteShelf(folder, "")).names():
+            contents = shelf.read(name)
+    elif (path := Path(source).expanduser()).is_file():
+        contents = checkpoint_file.read(path, str(path))
+    else:
+        contents = read_newest([Shelf(path.parent if path.name == FOLDER else path)])
+    if contents is None:
+        raise UsageError(
+            f'There is no checkpoint at {source}. Give a file, a run folder, "last" or "best".'
+        )
+    return contents
+
+
+def step_of(name: str) -> int:
+    match = _NUMBERED.fullmatch(name)
+    return int(match[2]) if match else -1

@@ -1,0 +1,1 @@
+"""Reading the loader, and dividing its batches among the replicas."""

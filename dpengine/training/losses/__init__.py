@@ -1,0 +1,1 @@
+"""What a step returns, and how those values are weighted and merged."""

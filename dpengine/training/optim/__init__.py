@@ -1,0 +1,1 @@
+"""From the summed gradient to new weights."""

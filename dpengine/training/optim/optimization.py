@@ -1,0 +1,236 @@
+"""From the summed gradient to new weights: clipping, optimizers and schedulers."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from dpengine.errors import UsageError
+from dpengine.log import logger
+from dpengine.parallel.batch.containers import leaves
+from dpengine.parallel.batch.move import move
+from dpengine.parallel.threads.pool import Share
+from dpengine.training.finite import size_of
+from dpengine.training.shared_update import step_shared
+from dpengine.training.strays import from_outside
+
+Optimizers = Optimizer | Sequence[Optimizer] | None
+Schedulers = LRScheduler | Sequence[LRScheduler] | Callable[[Optimizer, int], LRScheduler] | None
+
+
+class Optimization:
+    def __init__(
+        self,
+        learner: nn.Module,
+        optimizer: Optimizers,
+        scheduler: Schedulers,
+        clip_norm: float | None,
+    ) -> None:
+        if clip_norm is not None and not clip_norm > 0:
+            raise UsageError(f"clip_norm must be above zero, or None, not {clip_norm!r}.")
+        self._learner = learner
+        self.clip_norm = clip_norm
+        self._make_scheduler = scheduler if callable(scheduler) else None
+        self.optimizers: list[Optimizer] = _listed(optimizer)
+        self.schedulers: list[LRScheduler] = [] if callable(scheduler) else _listed(scheduler)
+        self._check_types()
+        self._updates = 0
+        self._own: list[torch.Tensor] = []
+        self._outside: list[torch.Tensor] = []
+        self._scheduled_steps: int | None = None
+        self._unscheduled_rates: list[Any] = []
+        self._loaded: dict[str, Any] | None = None
+
+    def move_to(self, device: torch.device) -> None:
+        """Move the model, and with it the state that optimizers keep beside its parameters."""
+        tensors = [*self._learner.parameters(), *self._learner.buffers()]
+        if all(tensor.device == device for tensor in tensors):
+            left_host = set()
+        else:
+            left_host = {id(tensor) for tensor in tensors if tensor.is_cpu}
+            self._learner.to(device)
+        for optimizer in self.optimizers:
+            _move_state(optimizer, left_host)
+
+    def prepare(self, total_steps: int | None) -> None:
+        """Get ready for a `fit`, after which the run will have made `total_steps`."""
+        if not self.optimizers:
+            self.optimizers = [self._default_optimizer()]
+        self._require_own_parameters()
+        if self._make_scheduler and not self._unscheduled_rates:
+            self._unscheduled_rates = [_copied(group["lr"]) for group in self._groups()]
+        self._apply_loaded()
+        is_same_schedule = self._scheduled_steps == total_steps
+        if self._make_scheduler and not (is_same_schedule and self.schedulers):
+            rates = [_copied(group["lr"]) for group in self._groups()]
+            self._schedule(self._make_scheduler, total_steps)
+            if is_same_schedule:  # a hook may have changed them too
+                for group, rate in zip(self._groups(), rates, strict=True):
+                    group["lr"] = rate
+
+    def require_no_strays(self, own: list[torch.Tensor]) -> None:
+        """Refuse a gradient on anything that is optimized but is not among the model's tensors."""
+        if own is not self._own:
+            self._own, ids = own, set(map(id, own))
+            self._outside = [p for g in self._groups() for p in g["params"] if id(p) not in ids]
+        for parameter in self._outside:
+            if parameter.grad is not None:
+                raise from_outside(parameter)
+
+    def update(self, share: Share | None = None) -> None:
+        if self.clip_norm is not None:
+            self._clip(self.clip_norm)
+        for optimizer in self.optimizers:
+            if share:
+                step_shared(optimizer, share)
+            else:
+                optimizer.step()
+        for scheduler in self.schedulers:
+            scheduler.step()
+        self._updates += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        own_schedulers = [] if self._make_scheduler else self.schedulers
+        return self._loaded or {
+            "types": [type(optimizer).__name__ for optimizer in self.optimizers],
+            "updates": self._updates,
+            "scheduled_steps": self._scheduled_steps,
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "schedulers": [scheduler.state_dict() for scheduler in own_schedulers],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes effect at the next `fit`: an engine that only evaluates has no optimizer."""
+        self._loaded = state
+
+    def _apply_loaded(self) -> None:
+        if self._loaded is None:
+            return
+        if self._make_scheduler:
+            self.schedulers = []  # made again, and stepped to where the run was
+        types, saved_types = [type(x).__name__ for x in self.optimizers], self._loaded["types"]
+        if saved_types and saved_types != types:
+            raise UsageError(
+                f"The checkpoint's optimizers are {saved_types}, but the Engine's are {types}. "
+                "Build it as it was saved, or start a new run with dp.load_weights."
+            )
+        parts: dict[str, Sequence[Any]] = {
+            "optimizers": self.optimizers,
+            "schedulers": self.schedulers,
+        }
+        for name, own in parts.items():
+            saved = self._loaded[name]
+            if saved and len(saved) != len(own):
+                raise UsageError(
+                    f"The checkpoint has {len(saved)} {name} but the Engine has {len(own)}. "
+                    "Build the Engine as it was when the checkpoint was saved."
+                )
+            for part, state in zip(own, saved, strict=False):
+                part.load_state_dict(state)
+        self._updates, self._scheduled_steps = (
+            self._loaded["updates"],
+            self._loaded["scheduled_steps"],
+        )
+        self._loaded = None
+        for optimizer in self.optimizers if self._updates else []:
+            vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it goes first
+
+    def _schedule(self, make: Callable[..., LRScheduler], total_steps: int | None) -> None:
+        """Build the schedule for this length of run, and bring it to the present step."""
+        if total_steps is None:
+            raise UsageError(
+                "A scheduler function needs the total number of steps, and the loader has no "
+                "length. Pass fit(..., steps=N)."
+            )
+        for group, rate in zip(self._groups(), self._unscheduled_rates, strict=False):
+            group["lr"] = _copied(rate)
+            group.pop("initial_lr", None)
+        self.schedulers = [make(optimizer, total_steps) for optimizer in self.optimizers]
+        self._check_types()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for scheduler in self.schedulers:
+                for _ in range(self._updates):
+                    scheduler.step()
+        self._scheduled_steps = total_steps
+
+    def _clip(self, limit: float) -> None:
+        parameters = [p for group in self._groups() for p in group["params"] if p.grad is not None]
+        for parameter in parameters:
+            if parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
+        grads = [p.grad.values() if p.grad.is_sparse else p.grad for p in parameters]
+        if grads:
+            factor = limit / (size_of(grads) + 1e-6)
+            if isinstance(factor, torch.Tensor):  # reading it would wait for the device
+                torch._foreach_mul_(grads, factor.clamp(max=1))
+            elif not factor >= 1:
+                torch._foreach_mul_(grads, factor)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def _default_optimizer(self) -> Optimizer:
+        parameters = list(self._learner.parameters())
+        if not any(parameter.requires_grad for parameter in parameters):
+            raise UsageError("The model has no trainable parameters, so there is nothing to fit.")
+        optimizer = torch.optim.AdamW(parameters)
+        logger.info(
+            f"No optimizer given: using AdamW at a learning rate of {optimizer.defaults['lr']}"
+        )
+        return optimizer
+
+    def _check_types(self) -> None:
+        for optimizer in self.optimizers:
+            if not hasattr(optimizer, "param_groups"):
+                raise UsageError(
+                    "optimizer must be an instance, such as torch.optim.SGD(model.parameters(), "
+                    f"lr=0.1), not {optimizer!r}."
+                )
+        for scheduler in self.schedulers:
+            if isinstance(scheduler, ReduceLROnPlateau):
+                raise UsageError(
+                    "scheduler= is stepped after every update, but ReduceLROnPlateau needs a "
+                    "score. Pass hooks=[dp.hooks.Schedule(scheduler)] instead."
+                )
+            if getattr(scheduler, "optimizer", None) not in self.optimizers:
+                raise UsageError(
+                    f"{scheduler!r} is not a scheduler of the Engine's optimizer. Pass the "
+                    "optimizer that it was made for as optimizer=."
+                )
+
+    def _require_own_parameters(self) -> None:
+        own = set(map(id, self._learner.parameters()))
+        held = [parameter for group in self._groups() for parameter in group["params"]]
+        if own.isdisjoint(map(id, held)):
+            raise UsageError(
+                "The optimizer's parameters are not the model's. Build it from this model's "
+                "parameters()."
+            )
+        for parameter in held:  # nothing else resets those of a layer that left the model
+            parameter.grad = None
+
+
+def _move_state(optimizer: Optimizer, left_host: set[int]) -> None:
+    """State on the host stays there unless its parameter has just left: it may be offloaded."""
+    states = getattr(optimizer, "state", {})
+    for group in optimizer.param_groups:
+        counts_on_device = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            for name, value in states.get(parameter, {}).items():
+                on_host = all(x.is_cpu for x in leaves(value) if isinstance(x, torch.Tensor))
+                follows = id(parameter) in left_host and (name != "step" or counts_on_device)
+                if follows or not on_host:
+                    states[parameter][name] = move(value, parameter.device)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _copied(rate: Any) -> Any:
+    return rate.clone() if isinstance(rate, torch.Tensor) else rate
