@@ -13,6 +13,7 @@ from torch import nn
 from dpengine.distributed.joining import own_devices, world_for
 from dpengine.errors import UsageError, require_positive
 from dpengine.hooks.defaults import assemble
+from dpengine.hooks.faults import Faults
 from dpengine.hooks.mirror import Mirror
 from dpengine.hooks.validation import Validation
 from dpengine.log import logger, plural, recording
@@ -104,6 +105,8 @@ class Engine:
         )
         validations = (hook for hook in self._run.hooks.hooks if isinstance(hook, Validation))
         self._run.validation_step = next(validations).step
+        faults = (hook for hook in self._run.hooks.hooks if isinstance(hook, Faults))
+        self._run.stuck_after = next(faults).stuck_after
         self._use_run_dir(store.local_path(run_dir).absolute() if run_dir else None)
         self._wants_default_dir = run_dir is None
         self._owns_dir = False
@@ -207,12 +210,12 @@ class Engine:
             return
         if self.run_dir is None:
             raise UsageError(f"load({path!r}) needs a run folder. Pass run_dir= to the Engine.")
-        shelves = self._shelves(self.run_dir)
+        stores = self._stores(self.run_dir)
         read = store.read_best if path == "best" else store.read_newest
-        contents = self._world.from_main(lambda: read(shelves))
+        contents = self._world.from_main(lambda: read(stores))
         if contents is None:
             hint = " It is saved when a validation score improves." * (path == "best")
-            raise UsageError(f'There is no checkpoint "{path}" in {shelves[0]}.{hint}')
+            raise UsageError(f'There is no checkpoint "{path}" in {stores[0]}.{hint}')
         self._run.load(contents)
         self._owns_dir = True
 
@@ -244,7 +247,7 @@ class Engine:
             logger.info(f"Resuming from step {self._run.step}")
 
     def _newest(self) -> dict[str, Any] | None:
-        return store.read_newest(self._shelves(self.run_dir)) if self.run_dir else None
+        return store.read_newest(self._stores(self.run_dir)) if self.run_dir else None
 
     def _write(self, path: PathLike, contents: Callable[[], Any]) -> None:
         file = store.local_path(path)
@@ -255,9 +258,9 @@ class Engine:
     def _use_run_dir(self, path: Path | None) -> None:
         self._run_dir, self._run.directory = path, path if self.is_main else None
 
-    def _shelves(self, run_dir: Path) -> list[store.Shelf]:
-        mirrors = [hook.shelf for hook in self._run.hooks.hooks if isinstance(hook, Mirror)]
-        return [store.Shelf(run_dir), *mirrors]
+    def _stores(self, run_dir: Path) -> list[store.CheckpointStore]:
+        mirrors = [hook.store for hook in self._run.hooks.hooks if isinstance(hook, Mirror)]
+        return [store.CheckpointStore(run_dir), *mirrors]
 
     def _claim_run_dir(self) -> None:
         if self._run.directory and not self._owns_dir and folders.holds_a_run(self._run.directory):

@@ -1,1 +1,1 @@
-"""Several processes, as torchrun starts them, behind `parallel.team.Team`."""
+"""Several processes, as torchrun starts them, behind the `World` interface."""

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch import distributed as dist
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.distributed.algorithms.model_averaging.utils import average_parameters
 
+from dpengine import _torch_compat as compat
 from dpengine.distributed.messages import Messenger
 from dpengine.errors import UsageError
 from dpengine.parallel.device.current import current_device
@@ -73,7 +73,7 @@ class Collectives:
         pending: deque[tuple[Any, Tensor, list[Tensor]]] = deque()
         with self._messenger.explaining_loss():
             for bucket in _buckets(tensors):
-                flat = _flatten_dense_tensors(bucket)
+                flat = compat.flatten_dense_tensors(bucket)
                 by_nccl = self._has_nccl and flat.is_cuda
                 flat = flat if by_nccl else flat.cpu()
                 work = collective(flat, group=None if by_nccl else self._messenger.group)
@@ -112,4 +112,4 @@ def _finish(work: Any, flat: Tensor, bucket: list[Tensor]) -> None:
     if work is not None:
         work.wait()
     if flat.device != bucket[0].device or flat.data_ptr() != bucket[0].data_ptr():
-        copy_all(bucket, _unflatten_dense_tensors(flat.to(bucket[0].device), bucket))
+        copy_all(bucket, compat.unflatten_dense_tensors(flat.to(bucket[0].device), bucket))

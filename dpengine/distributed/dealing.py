@@ -13,6 +13,7 @@ from zlib import crc32
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, get_worker_info
 from tqdm import tqdm
 
+from dpengine import _torch_compat as compat
 from dpengine.errors import UsageError
 from dpengine.parallel.threads.generators import Generators, derive_seed
 from dpengine.parallel.world import Owned, World
@@ -56,7 +57,9 @@ def _is_indexed(loader: Any) -> bool:
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
     return not any(
-        isinstance(x, Iterator) for name, x in vars(loader).items() if name != "_iterator"
+        isinstance(x, Iterator)
+        for name, x in vars(loader).items()
+        if name != compat.LOADER_ITERATOR
     )
 
 
@@ -85,7 +88,7 @@ class _Dealt(Wrapper):
             batch = None
             if owner == rank:
                 with host.borrowed():  # or every process would augment its samples alike
-                    host.seed(derive_seed([getattr(batches, "_base_seed", 0), number]))
+                    host.seed(derive_seed([compat.base_seed(batches), number]))
                     batch = next(batches)
             yield Owned(owner, batch)
         next(batches, None)  # ends its workers
@@ -162,7 +165,7 @@ def _with_other_indices(loader: Any) -> tuple[Any, _Indices]:
     """A copy keeps what a subclass, such as torch_geometric's, was set up with."""
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     twin, indices = copy.copy(loader), _Indices(getattr(loader, name))
-    vars(twin).update({name: indices, "_iterator": None})
+    vars(twin).update({name: indices, compat.LOADER_ITERATOR: None})
     return twin, indices
 
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from dpengine import _torch_compat as compat
 from dpengine.errors import Abort, ProcessError, UsageError
 from dpengine.parallel.world import RaisedOnAllRanks
 
@@ -62,7 +63,7 @@ class Messenger:
     def after_main(self, name: str, action: Callable[[], object]) -> None:
         """The main process acts, and any other that comes waits until it has."""
         self._actions[name] += 1
-        store, key = dist.distributed_c10d._get_default_store(), f"{name} {self._actions[name]}"
+        store, key = compat.default_store(), f"{name} {self._actions[name]}"
         if self.rank:
             with self.explaining_loss():
                 store.wait([key], self._timeout)
@@ -181,7 +182,7 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         value = value.detach().cpu()
         if value.is_sparse:  # unpickled torch's way, it is kept until the next `torch.load`
-            return _sparse, (value._indices(), value._values(), tuple(value.shape))
+            return _sparse, (*compat.uncoalesced_parts(value), tuple(value.shape))
         if value.layout != torch.strided or not value.numel():
             return value.clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         flat = value.flatten().clone(memory_format=torch.contiguous_format)

@@ -1,4 +1,4 @@
-"""A team of several processes."""
+"""The `World` of several processes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -82,7 +82,8 @@ class DistributedWorld(World):
         self._collectives.broadcast([tensor.data for tensor in tensors], source)
 
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
-        self._collectives.sum_gradients(weights)
+        if self.sums_gradients:
+            self._collectives.sum_gradients(weights)
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         self._collectives.average([tensor.data for tensor in tensors])

@@ -5,7 +5,7 @@ from collections import Counter
 
 from dpengine.log import logger, warn
 from dpengine.parallel.threads import interpreter
-from dpengine.training.state import State, backstage
+from dpengine.training.state import State
 from dpengine.training.trigger import Trigger
 
 _WARM_UP_STEPS = 5
@@ -59,8 +59,9 @@ class Bottlenecks:
 
 def _totals(state: State) -> "Counter[str]":
     """In microseconds, apart from the counts of thread switches."""
-    seconds = {**backstage(state).seconds, "stalled": backstage(state).stalled_seconds}
-    seconds["all"] = sum(backstage(state).seconds.values()) - seconds.get("hooks", 0)
+    timings = state.timings()
+    seconds = {**timings.phases, "stalled": timings.stalled}
+    seconds["all"] = sum(timings.phases.values()) - seconds.get("hooks", 0)
     totals = Counter({name: round(1e6 * value) for name, value in seconds.items()})
     if sys.platform != "win32":
         import resource

@@ -1,6 +1,5 @@
 """Saving the last, the best and the lasting states of a run."""
 
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,9 @@ from dpengine.errors import Abort, UsageError, require_positive
 from dpengine.hooks.background import Background
 from dpengine.hooks.score import Best, score_of
 from dpengine.log import logger, warn
-from dpengine.training.backstage import Saved
 from dpengine.training.checkpoint import checkpoint_file, store
-from dpengine.training.state import State, backstage
+from dpengine.training.checkpoint.store import Saved
+from dpengine.training.state import State
 from dpengine.training.trigger import Trigger
 
 
@@ -51,12 +50,16 @@ class Checkpoint:
         self._best.value, self._is_saved = None, False
         if state.run_dir:
             folder = state.run_dir / store.FOLDER
-            _set_aside_later_files(folder, state.step)
+            for leftover in folder.glob(".*.partial"):
+                leftover.unlink()
+            self._store = store.CheckpointStore(state.run_dir)
+            if aside := self._store.set_aside_after(state.step):
+                logger.info(f"Checkpoints from after step {state.step} are now in {aside}")
             # The file decides: the run may have been rewound, or moved to another folder.
             self._best.value = _score_in(folder / store.BEST, self._best.name)
             self._is_saved = (folder / store.numbered("step", state.step)).exists()
         self._best_on_disk = self._best.value
-        backstage(state).once_started.append(self.on_step_start)
+        state.once_started.append(self.on_step_start)
         state.cleanup.push(self._finish)
 
     def on_evaluation(self, state: State) -> None:
@@ -110,7 +113,7 @@ class Checkpoint:
         self._since_keeper = self._keep_every.elapsed if self._keep_every else 0
         if state.run_dir:
             saved = Saved(state.run_dir / store.FOLDER, state.step, copies, self._keep)
-            contents = backstage(state).run.snapshot()
+            contents = state.snapshot()
             self._writer.submit(partial(self._write, state, saved, contents, self._best.value))
 
     def _write(self, state: State, saved: Saved, contents: Any, best: float | None) -> None:
@@ -125,9 +128,8 @@ class Checkpoint:
                     self._best_on_disk = best
         finally:
             checkpoint_file.duplicate(path, folder / store.LAST, link=True)
-            for name in store.expired([x.name for x in folder.iterdir()], saved.step, saved.keep):
-                (folder / name).unlink()
-        for listener in backstage(state).when_saved:
+            self._store.prune(saved.step, saved.keep)
+        for listener in state.when_saved:
             listener(saved)
 
     def _report_failures(self) -> None:
@@ -144,17 +146,6 @@ class Checkpoint:
             self._writer.wait()
         while self._writer.errors:
             logger.info(str(self._writer.errors.popleft()))
-
-
-def _set_aside_later_files(folder: Path, step: int) -> None:
-    """A run that was rewound would overwrite them."""
-    for leftover in folder.glob(".*.partial"):
-        leftover.unlink()
-    if later := [path for path in folder.glob("*.pt") if store.step_of(path.name) > step]:
-        aside = Path(tempfile.mkdtemp(prefix=f"superseded-at-{step}-", dir=folder))
-        for path in later:
-            path.rename(aside / path.name)
-        logger.info(f"Checkpoints from after step {step} are now in {aside}")
 
 
 def _score_in(path: Path, name: str) -> float | None:

@@ -6,9 +6,8 @@ import torch
 
 from dpengine.errors import UsageError, require_positive
 from dpengine.log import warn
-from dpengine.training.state import State, backstage
+from dpengine.training.state import State
 from dpengine.training.trigger import seconds_in
-from dpengine.training.watchdog import watching
 
 _MOST_SAVED = 5
 
@@ -32,11 +31,10 @@ class Faults:
             raise UsageError(f'not_finite must be "skip" or "raise", not {not_finite!r}.')
         require_positive("most_in_a_row", most_in_a_row)
         self._limit = 1 if not_finite == "raise" else most_in_a_row
-        self._stuck_after = seconds_in(stuck_after)
+        self.stuck_after = seconds_in(stuck_after)
 
     def on_fit_start(self, state: State) -> None:
         self._in_a_row = self._saved = 0
-        state.cleanup.enter_context(watching(state, self._stuck_after))
 
     def on_step_end(self, state: State) -> None:
         if not state.not_finite:
@@ -69,7 +67,7 @@ class Faults:
 
 
 def _described(replica: int, state: State) -> str:
-    here = dict(enumerate(state.devices, backstage(state).world.first_replica))
+    here = dict(enumerate(state.devices, state.world.first_replica))
     return f"replica {replica} " + (
         f"on {here[replica]}" if replica in here else "of another process"
     )

@@ -6,7 +6,7 @@ from functools import partial
 
 from dpengine.errors import UsageError, require_positive
 from dpengine.log import warn
-from dpengine.training.state import State, backstage
+from dpengine.training.state import State
 
 
 class LocalSGD:
@@ -24,14 +24,14 @@ class LocalSGD:
 
     def on_fit_start(self, state: State) -> None:
         self._have_drifted = False
-        self._world = world = backstage(state).world
+        self._world = world = state.world
         if world.size > 1 and state.step > max(self._after, self._last_step):
             warn(
                 "With LocalSGD the run does not continue exactly as it would have: all processes "
                 "start from the main one's weights and optimizer state."
             )
         state.cleanup.callback(setattr, world, "sums_gradients", world.sums_gradients)
-        backstage(state).while_evaluating.insert(0, partial(self._averaged, state))
+        state.while_evaluating.insert(0, partial(self._averaged, state))
 
     def on_step_start(self, state: State) -> None:
         if self._world.size > 1 and state.step >= self._after:

@@ -1,14 +1,14 @@
 """Copying checkpoints to other storage."""
 
-import uuid
 from functools import partial
+from pathlib import Path
 
 from dpengine.errors import Abort, UsageError
 from dpengine.hooks.background import Background
 from dpengine.log import warn
-from dpengine.training.backstage import Saved
 from dpengine.training.checkpoint import checkpoint_file, store
-from dpengine.training.state import State, backstage
+from dpengine.training.checkpoint.store import Saved
+from dpengine.training.state import State
 
 
 class Mirror:
@@ -19,7 +19,7 @@ class Mirror:
     """
 
     def __init__(self, url: str) -> None:
-        self.shelf = store.RemoteShelf(str(url))
+        self.store = store.CheckpointStore(str(url))
         self._uploader = Background("dpengine-mirror")
         self._newest: Saved | None = None
         self._uploaded: Saved | None = None
@@ -31,53 +31,46 @@ class Mirror:
         if not state.run_dir:
             raise UsageError("Mirror copies a run folder's checkpoints. Don't pass run_dir=False.")
         self._claim(state)
-        self._set_aside_later_files(state.step)
-        self._reconcile(state, store.Shelf(state.run_dir))
-        backstage(state).when_saved.append(self._enqueue)
+        self.store.set_aside_after(state.step)
+        self._reconcile(state, state.run_dir)
+        state.when_saved.append(self._enqueue)
         state.cleanup.push(self._finish)
 
     def on_step_end(self, state: State) -> None:
         while self._uploader.errors:
             error = self._uploader.errors.popleft()
-            warn(f"Mirroring to {self.shelf} failed ({error!r}). It will be tried again.")
+            warn(f"Mirroring to {self.store} failed ({error!r}). It will be tried again.")
 
     def _claim(self, state: State) -> None:
-        files, label = self.shelf.files, f"{self.shelf.path}/run-identity.txt"
-        identity = backstage(state).run.identity.encode()
-        if self.shelf.names():
+        files, label = self.store.files, f"{self.store.path}/run-identity.txt"
+        identity = state.run_id.encode()
+        if self.store.names():
             if not files.exists(label) or files.cat_file(label) != identity:
                 raise UsageError(
-                    f"{self.shelf} already holds another run. Choose another URL, or continue that "
+                    f"{self.store} already holds another run. Choose another URL, or continue that "
                     "one with fit(..., resume=True) and an empty run folder."
                 )
         else:
             try:
-                self.shelf.make_folder()
+                self.store.make_folder()
                 files.pipe_file(label, identity)
             except FileNotFoundError as error:
                 raise UsageError(
-                    f"The bucket of {self.shelf} doesn't exist, or can't be reached ({error}). "
+                    f"The bucket of {self.store} doesn't exist, or can't be reached ({error}). "
                     "Check its spelling, or create it first."
                 ) from error
 
-    def _set_aside_later_files(self, step: int) -> None:
-        """A run that was rewound would overwrite them."""
-        aside = f"superseded-at-{step}-{uuid.uuid4().hex[:8]}"
-        for name in self.shelf.names():
-            if store.step_of(name) > step:
-                self.shelf.make_folder(aside)
-                self.shelf.move(name, f"{aside}/{name}")
-
-    def _reconcile(self, state: State, local: store.Shelf) -> None:
+    def _reconcile(self, state: State, run_dir: Path) -> None:
         """The run may come from another machine, or its last uploads may have failed."""
-        here, there = set(local.names()), set(self.shelf.names())
+        local, folder = store.CheckpointStore(run_dir), run_dir / store.FOLDER
+        here, there = set(local.names()), set(self.store.names())
         if local.furthest_step() < state.step and store.BEST in there:
-            checkpoint_file.write(local.folder / store.BEST, self.shelf.read(store.BEST))
+            checkpoint_file.write(folder / store.BEST, self.store.read(store.BEST))
         elif (newest := store.numbered("step", state.step)) in here:
             missing = [name for name in here - there if name.startswith(("keep", "best"))]
             if (missing or newest not in there) and local.furthest_step() == state.step:
                 self._owed.update(missing, here & {store.BEST})
-                self._enqueue(Saved(local.folder, state.step, [], 0))
+                self._enqueue(Saved(folder, state.step, [], 0))
 
     def _enqueue(self, saved: Saved) -> None:
         self._newest = saved
@@ -89,7 +82,7 @@ class Mirror:
             return
         name = store.numbered("step", saved.step)
         try:
-            self.shelf.upload(saved.folder / name, name)
+            self.store.upload(saved.folder / name, name)
         except FileNotFoundError:
             if (saved.folder / name).exists():
                 raise
@@ -98,19 +91,18 @@ class Mirror:
             if owed in saved.copies:
                 self._copy(saved, name, owed)
             else:  # it belongs to an earlier checkpoint, whose upload was skipped or failed
-                self.shelf.upload(saved.folder / owed, owed)
+                self.store.upload(saved.folder / owed, owed)
             self._owed.remove(owed)
         self._copy(saved, name, store.LAST)
-        for expired in store.expired(self.shelf.names(), saved.step, saved.keep):
-            self.shelf.files.rm_file(f"{self.shelf.path}/{expired}")
+        self.store.prune(saved.step, saved.keep)
         self._uploaded = saved
 
     def _copy(self, saved: Saved, source: str, name: str) -> None:
         """The bytes cross the network again only if the store can't copy."""
         try:
-            self.shelf.copy(source, name)
+            self.store.copy(source, name)
         except NotImplementedError:
-            self.shelf.upload(saved.folder / name, name)
+            self.store.upload(saved.folder / name, name)
 
     def _finish(self, error_type: object, *_: object) -> None:
         if error_type is not Abort:
@@ -122,5 +114,5 @@ class Mirror:
             except Exception as error:
                 raise OSError(
                     f"The last checkpoint is in the run folder, but could not be mirrored to "
-                    f"{self.shelf} ({error!r}). Run again with resume=True to upload it."
+                    f"{self.store} ({error!r}). Run again with resume=True to upload it."
                 ) from error

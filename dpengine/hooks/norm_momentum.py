@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from torch.nn.modules.batchnorm import _BatchNorm
-
+from dpengine import _torch_compat as compat
 from dpengine.errors import UsageError
 from dpengine.training.state import State
 
@@ -23,7 +22,7 @@ class BatchNormMomentum:
                 f"A momentum lies from 0 to 1, but epoch {state.epoch} has {momentum}."
             )
         for module in state.model.modules():
-            if isinstance(module, _BatchNorm):
+            if isinstance(module, compat.BatchNorm):
                 module.momentum = momentum
 
     on_epoch_end = on_fit_start

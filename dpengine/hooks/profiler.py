@@ -2,9 +2,9 @@
 
 from functools import partial
 
-import torch
 from torch.profiler import profile
 
+from dpengine import _torch_compat as compat
 from dpengine.errors import UsageError, require_positive
 from dpengine.log import logger
 from dpengine.training.state import State
@@ -29,8 +29,9 @@ class Profiler:
 
     def on_step_start(self, state: State) -> None:
         if state.step == self._first and state.is_main:
-            everywhere = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
-            self._profile = profile(experimental_config=everywhere, acc_events=True)
+            self._profile = profile(
+                experimental_config=compat.profile_all_threads(), acc_events=True
+            )
             self._profile.start()
 
     def on_step_end(self, state: State) -> None:

@@ -1,6 +1,6 @@
 """Emptying the GPUs' memory caches."""
 
-from dpengine.training import memory
+from dpengine.parallel.device import memory
 from dpengine.training.state import State
 from dpengine.training.trigger import Trigger
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from dpengine.errors import UsageError
-from dpengine.training.state import State, backstage
+from dpengine.training.state import State
 
 
 class WeightAverage:
@@ -30,7 +30,7 @@ class WeightAverage:
         if state.step == 0:  # the hook may have served another run
             self._averages = {}
         if self._validate:
-            backstage(state).while_evaluating.append(partial(self.applied, state.model))
+            state.while_evaluating.append(partial(self.applied, state.model))
 
     def on_step_end(self, state: State) -> None:
         if state.skipped:

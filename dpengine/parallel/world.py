@@ -1,4 +1,4 @@
-"""The one seam between training and other processes. Here there are none."""
+"""The interface to the other processes of a job, and its implementation for a single process."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -24,7 +24,7 @@ class Owned(NamedTuple):
 
 
 class World:
-    """The processes that train together: this one alone, or a `distributed.Group`.
+    """The processes that train together: this one alone, or a `DistributedWorld`.
 
     Every process must call the same methods in the same order.
     """
@@ -36,7 +36,9 @@ class World:
         self.width = replicas
         """The replicas of all processes."""
         self.first_replica = 0
+        """The number of this process's first replica, among those of all processes."""
         self.sums_gradients = False
+        """Whether each step sums the gradients of several processes."""
         self.own_signal: int | None = None
 
     @property

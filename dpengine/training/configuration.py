@@ -1,4 +1,4 @@
-"""How a run is set up, as plain values."""
+"""Describing how a run is set up: as plain values, and in words when `fit` starts."""
 
 import platform
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dpengine.log import logger, plural, warn
 from dpengine.training.run import Run
 from dpengine.version import __version__
 
@@ -18,8 +19,8 @@ def configuration_of(run: Run) -> dict[str, Any]:
         "processes": run.world.size,
         "precision": runner.precision.name,
         "batches_per_step": run.batches_per_step,
-        "split": runner.split,
-        "sync_bn": runner.sync_bn,
+        "split": runner.sharder.split,
+        "sync_bn": runner.sync_bn.all_layers,
         "clip_norm": optimization.clip_norm,
         "seed": run.seed,
         "optimizers": [
@@ -36,6 +37,28 @@ def configuration_of(run: Run) -> dict[str, Any]:
             "python": platform.python_version(),
         },
     }
+
+
+def announce(run: Run, steps_per_epoch: int | None) -> None:
+    is_split, batches = run.runner.sharder.split, plural(run.batches_per_step, "batch", "es")
+    where = ", ".join(map(str, run.runner.devices))
+    if run.world.size > 1:
+        where = f"{run.world.width} devices of {run.world.size} processes (here: {where})"
+    epoch = plural(steps_per_epoch, "step") if steps_per_epoch else "an unknown number of steps"
+    logger.info(
+        f"Training on {where} in {run.runner.precision.name}: "
+        f"{batches} a step{', split over the devices' * is_split}, {epoch} an epoch"
+    )
+    if not is_split and run.batches_per_step < run.world.width:
+        logger.info(f"With {batches} a step some devices are idle: raise it, or pass split=True")
+    if frozen := sum(not module.training for module in run.learner.model.modules()):
+        logger.info(
+            f"Left in eval mode: {plural(frozen, 'module')}. Call model.train() to change that"
+        )
+    if unclaimed := run.hooks.take_unclaimed():
+        warn(f"This Engine lacks the hooks {unclaimed}. New checkpoints won't hold their state.")
+    if run.directory:
+        logger.info(f"Run folder: {run.directory}")
 
 
 def _described(device: torch.device) -> str:

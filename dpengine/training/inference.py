@@ -1,45 +1,46 @@
 """Evaluation and prediction on all replicas."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 
 from dpengine.errors import UsageError
 from dpengine.parallel.batch.move import detached, move
-from dpengine.parallel.batch.split import Shard, in_batch_order
+from dpengine.parallel.batch.split import in_batch_order
 from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.functional.gather import gather
 from dpengine.training.data.loaders import shared_seed
+from dpengine.training.data.sharder import Rounds
 from dpengine.training.losses.meters import Meters
-from dpengine.training.losses.report import Report, report_of, require_scores
-from dpengine.training.round import Round, until_settled
+from dpengine.training.losses.report import Report, read_evaluation_output
+from dpengine.training.recovery import Recovery
 from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step_functions import Learner, LearnerStep
-
-T = TypeVar("T")
 
 
 def evaluate(
     runner: ReplicaRunner, loader: Iterable[Any], step: LearnerStep, seed: int
 ) -> dict[str, Any]:
-    def score(round_: Round) -> list[Report]:
-        reports = round_.forward(_scores)
-        round_.gather(reports)
-        runner.world.exchange("evaluating", None)  # the last moment to hear of a rerun
+    def score(first_shard: int, rounds: Rounds) -> list[Report]:
+        with runner.round(step, rounds[0], runner.behavior("evaluation"), (seed, -1, first_shard)):
+            reports = runner.forward(read_evaluation_output)
+            runner.gather_whole_batch(reports)
+            runner.world.exchange("evaluating", None)  # the last moment to hear of a retry
         return reports
 
-    meters, seen = Meters(runner.replicas.devices[0], runner.world), 0
+    meters, recovery, seen = Meters(runner.devices[0], runner.world), Recovery(runner), 0
     with evaluating(runner.replicas.master):
-        for shards in runner.rounds(_batches(runner, loader)):
+        for rounds in _single_rounds(runner, loader):
             if not seen:
-                runner.refresh(step, shards)
-            for report in _run(runner, step, shards, "evaluation", (seed, -1, seen), score):
+                runner.sync(step, rounds)
+            for report in recovery.run(partial(score, seen), iter([rounds])):
                 meters.add(report)
             meters.flush()
             meters.metrics.update()
-            seen += len(shards)
+            seen += len(rounds[0])
     if not seen:
         raise UsageError(
             "The evaluation loader gave no batches. Check its data set and drop_last, and that "
@@ -51,50 +52,38 @@ def evaluate(
 def predict(
     runner: ReplicaRunner, loader: Iterable[Any], step: LearnerStep
 ) -> Generator[Any, None, None]:
-    def outputs(round_: Round) -> list[Any]:
-        own = round_.forward(lambda output, _: output if runner.split else _on_host(output))
+    def outputs(first_shard: int, rounds: Rounds) -> list[Any]:
+        (shards,), is_split = rounds, runner.sharder.split
+        with runner.round(step, shards, runner.behavior("prediction"), (seed, first_shard)):
+            own = runner.forward(lambda output, _: output if is_split else _on_host(output))
         everyones = list(map(iter, world.exchange("predicting", own)))
-        each = [next(everyones[shard.process]) for shard in round_.all_shards]
-        if not runner.split:
-            return each
-        return [_on_host(in_batch_order(gather(each, CPU), round_.all_shards))]
+        each = [next(everyones[shard.process]) for shard in shards]
+        return [_on_host(in_batch_order(gather(each, CPU), shards))] if is_split else each
 
+    world, recovery, seen = runner.world, Recovery(runner), 0
     # From the caller's generator, so that two calls give a random model's different samples.
-    world = runner.world
-    seed, seen = shared_seed(world), 0
+    seed = shared_seed(world)
     with world.together():
         world.align(runner.replicas.master)
-        for shards in runner.rounds(_batches(runner, loader)):
-            if not shards:
+        for rounds in _single_rounds(runner, loader):
+            if not rounds[0]:
                 raise UsageError("A batch has no samples to split. Leave such batches out.")
             # Entered for each round, so that the caller's modes hold between yields.
             with evaluating(runner.replicas.master):
-                runner.refresh(step, shards)
-                results = _run(runner, step, shards, "prediction", (seed, seen), outputs)
-            seen += len(shards)
+                runner.sync(step, rounds)
+                results = recovery.run(partial(outputs, seen), iter([rounds]))
+            seen += len(rounds[0])
             yield from results
 
 
-def _batches(runner: ReplicaRunner, loader: Iterable[Any]) -> Iterator[Any]:
-    for number, batch in enumerate(runner.deal(loader)):
-        if not number:
-            runner.world.require_same([batch])
-        yield batch
+def _single_rounds(runner: ReplicaRunner, loader: Iterable[Any]) -> Iterator[Rounds]:
+    def batches() -> Iterator[Any]:
+        for number, batch in enumerate(runner.sharder.loader(loader)):
+            if not number:
+                runner.world.require_same([batch])
+            yield batch
 
-
-def _run(
-    runner: ReplicaRunner,
-    step: LearnerStep,
-    shards: Sequence[Shard],
-    activity: str,
-    place: Sequence[int],
-    work: Callable[[Round], T],
-) -> T:
-    def attempt() -> T:
-        with runner.round(step, shards, runner.behavior(activity), place) as round_:
-            return work(round_)
-
-    return until_settled(attempt, runner.world)
+    return ([shards] for shards in runner.sharder.rounds(batches()))
 
 
 @contextmanager
@@ -109,14 +98,6 @@ def evaluating(learner: Learner) -> Iterator[None]:
         learner.train(was_training)  # an override of train() may do more than set flags
         for module, training in modes:
             module.training = training
-
-
-def _scores(output: Any, shard: Shard) -> Report:
-    if output is None:
-        return {}
-    report = report_of(output, shard.weight)
-    require_scores(report, output)
-    return report
 
 
 def _on_host(output: Any) -> Any:

@@ -8,14 +8,15 @@ from typing import Any
 from dpengine.errors import UsageError
 from dpengine.log import plural
 from dpengine.parallel.batch.move import pinned
+from dpengine.parallel.device import memory
 from dpengine.parallel.device.resolve import CPU
-from dpengine.training import memory
-from dpengine.training.accumulation import Request
-from dpengine.training.commentary import Commentary
+from dpengine.training.configuration import announce
 from dpengine.training.data.loaders import is_one_shot, length_of
 from dpengine.training.run import Run
 from dpengine.training.signals import CutShort, Interruption, workers_may_be_signalled
-from dpengine.training.state import State, backstage
+from dpengine.training.state import State
+from dpengine.training.step_types import StepOptions, StepResult
+from dpengine.training.watchdog import watching
 
 
 class Fit:
@@ -24,7 +25,7 @@ class Fit:
     def __init__(
         self, run: Run, loader: Iterable[Any], epochs: int | None, steps: int | None
     ) -> None:
-        loader = run.runner.deal(loader, training=True)
+        loader = run.runner.sharder.loader(loader, training=True)
         if epochs is None and steps is None:
             epochs = run.epoch + 1
         if epochs is not None and epochs - run.epoch > 1 and is_one_shot(loader):
@@ -35,7 +36,6 @@ class Fit:
         self._run, self._loader = run, loader
         self._epochs = math.inf if epochs is None else epochs
         self._steps = math.inf if steps is None else steps
-        self._commentary = Commentary(run)
         self._steps_per_epoch: int | None = None
         self._total_steps = steps
         if (length := length_of(loader)) is not None:
@@ -67,11 +67,12 @@ class Fit:
         if not run.learner.model.training:
             run.learner.train()
         if not self.is_complete:
-            self._commentary.announce(self._steps_per_epoch)
+            announce(run, self._steps_per_epoch)
+        run.is_stopping = False
         state = State(run, val_loader, self._steps_per_epoch, self._total_steps)
         replicas = run.runner.replicas
         with Interruption(run.world).deferred():
-            with run.own_randomness(), replicas.training(), state.cleanup:
+            with run.own_randomness(), replicas.training(), watching(run), state.cleanup:
                 try:
                     self._loop(state)
                 except BaseException as error:
@@ -86,7 +87,7 @@ class Fit:
         ran_dry = False
         run.runner.stopwatch.lap("hooks")
         run.hooks.call("on_fit_start", state)
-        for action in backstage(state).once_started:
+        for action in state.once_started:
             action(state)
         while not (self.is_complete or ran_dry or self._is_stopping(state)):
             try:
@@ -113,9 +114,7 @@ class Fit:
             )
 
     def _is_stopping(self, state: State) -> bool:
-        return (
-            self._run.world.any("starting a step", backstage(state).stopping) or state.interrupted
-        )
+        return self._run.world.any("starting a step", self._run.is_stopping) or state.interrupted
 
     def _take(self) -> tuple[list[Any], bool]:
         run = self._run
@@ -128,38 +127,35 @@ class Fit:
         finally:
             run.runner.stopwatch.lap("data")
 
-    def _read_ahead(self) -> None:
-        run, device = self._run, self._run.runner.replicas.devices[0]
-        run.runner.stopwatch.lap("reduce")
-        run.cursor.read_ahead(run.batches_per_step, partial(pinned, device=device))
-        run.runner.stopwatch.lap("read_ahead")
-
     def _step(self, batches: list[Any], state: State) -> None:
-        run, stopwatch = self._run, self._run.runner.stopwatch
-        state.batches, backstage(state).batches_taken = run.world.loaded(batches), len(batches)
-        state.outputs, state.wants_outputs = [], False
+        run = self._run
+        state.batches, state.outputs, state.wants_outputs = run.world.loaded(batches), [], False
         run.hooks.call("on_step_start", state)
-        stopwatch.lap("hooks")
-        state.loss_scale = run.loss_scale.value
-        # CPU replicas leave the host no idle time.
-        meanwhile = None if state.devices[0] == CPU else self._read_ahead
-        request = Request((run.seed, run.step), state.loss_scale, state.wants_outputs, meanwhile)
-        outcome = run.gradients.compute(batches, request)
-        run.optimization.require_no_strays(run.runner.replicas.tensors)
-        self._commentary.after(outcome)
-        state.values, state.outputs = outcome.values, outcome.outputs
-        state.grad_norm = outcome.grad_norm
-        state.skipped = bool(outcome.not_finite or not outcome.counted)
-        is_routine = outcome.overflowed and run.loss_scale.back_off()
-        state.not_finite = [] if is_routine else outcome.not_finite
-        if not state.skipped:
-            run.hooks.call("on_gradients", state)
-            replicas = run.runner.replicas
-            run.optimization.update(replicas.share if replicas.shares_work else None)
-            run.loss_scale.after_update()
-        stopwatch.lap("optimizer")
+        run.runner.stopwatch.lap("hooks")
+        state.loss_scale = run.train_step.loss_scale.value
+        before_update = partial(self._before_update, state)
+        options = StepOptions(
+            (run.seed, run.step), state.wants_outputs, self._prefetch, before_update
+        )
+        run.train_step(batches, options)
+        run.runner.stopwatch.lap("optimizer")
         run.cursor.advance()
         run.step += 1
+        run.batches_taken += len(batches)
         state.log_all("train", state.values)
         run.hooks.call("on_step_end", state)
         state.batches, state.outputs = [], []
+
+    def _prefetch(self) -> None:
+        run, device = self._run, self._run.runner.devices[0]
+        if device != CPU:  # CPU replicas leave the host no idle time
+            run.runner.stopwatch.lap("reduce")
+            run.cursor.read_ahead(run.batches_per_step, partial(pinned, device=device))
+            run.runner.stopwatch.lap("read_ahead")
+
+    def _before_update(self, state: State, result: StepResult) -> None:
+        state.values, state.outputs = result.values, result.outputs
+        state.grad_norm, state.not_finite = result.grad_norm, result.faulty_replicas
+        state.skipped = not result.is_usable
+        if result.is_usable:
+            self._run.hooks.call("on_gradients", state)

@@ -11,12 +11,12 @@ from dpengine.parallel.threads.generators import Generators, States
 from dpengine.training import inference
 from dpengine.training.checkpoint import checkpoint_file
 from dpengine.training.data.cursor import DataCursor
+from dpengine.training.guards import guards_for
 from dpengine.training.history import History
 from dpengine.training.hook_list import HookList
 from dpengine.training.optim.optimization import Optimization
-from dpengine.training.optim.precision import LossScale
 from dpengine.training.runner import ReplicaRunner
-from dpengine.training.step import Gradients
+from dpengine.training.step import TrainStep
 from dpengine.training.step_functions import LearnerStep, Step, on_model
 
 
@@ -24,7 +24,7 @@ class Run:
     def __init__(
         self,
         runner: ReplicaRunner,
-        training_step: LearnerStep,
+        step_function: LearnerStep,
         optimization: Optimization,
         hooks: HookList,
         batches_per_step: int | None,
@@ -33,19 +33,26 @@ class Run:
         self.runner = runner
         self.world = runner.world
         self.learner = runner.replicas.master
-        self.training_step = training_step
+        self.step_function = step_function
         self.validation_step: Step | None = None
-        self.gradients = Gradients(runner, training_step)
+        self.stuck_after = 300.0
+        """Seconds without progress before the watchdog speaks."""
+        guards = guards_for(runner, step_function, optimization)
+        self.train_step = TrainStep(runner, step_function, guards, optimization)
         self.optimization = optimization
-        self.loss_scale = LossScale(runner.precision)
         self.hooks = hooks
         self._batches_per_step_given = batches_per_step is not None
-        self.batches_per_step = batches_per_step or (1 if runner.split else self.world.width)
+        self.batches_per_step = batches_per_step or (
+            1 if runner.sharder.split else self.world.width
+        )
         self.seed, self.identity = self.world.from_main(lambda: (seed, uuid.uuid4().hex))
         self.directory: Path | None = None
         """Only in the process that writes."""
         self.step = 0
         self.epoch = 0
+        self.batches_taken = 0
+        """By all processes, since the Engine was made."""
+        self.is_stopping = False
         self.history = History()
         self._generators = Generators(runner.replicas.devices)
         self.cursor = DataCursor(self._generators, self.world)
@@ -71,7 +78,7 @@ class Run:
         with self._generators.borrowed(), self.world.together():
             self._generators.seed(self.seed)
             step = step or self.validation_step
-            own_step = self.training_step if step is None else on_model(step)
+            own_step = self.step_function if step is None else on_model(step)
             return inference.evaluate(self.runner, loader, own_step, self.seed)
 
     def snapshot(self) -> dict[str, Any]:
@@ -85,7 +92,7 @@ class Run:
             "seed": self.seed,
             "batches_per_step": self.batches_per_step,
             "generators": self.cursor.rewound(generators) if generators else None,
-            "replicas_draw": self.gradients.behavior.draws,
+            "replicas_draw": self.train_step.behavior.draws,
         }
         return cast(dict[str, Any], checkpoint_file.on_host(contents))
 
@@ -102,7 +109,7 @@ class Run:
         self.step, self.epoch, self.seed = contents["step"], contents["epoch"], contents["seed"]
         self.identity = contents["identity"]
         self._paused_generators = contents["generators"]
-        self.gradients.behavior.draws = contents["replicas_draw"]
+        self.train_step.behavior.draws = contents["replicas_draw"]
         if not self._batches_per_step_given:
             self.batches_per_step = contents["batches_per_step"]
 
@@ -110,7 +117,7 @@ class Run:
         return {
             **dict(self.learner.named_children()),  # "model", and "criterion" if it is a module
             "optimization": self.optimization,
-            "loss_scale": self.loss_scale,
+            "loss_scale": self.train_step.loss_scale,
             "hooks": self.hooks,
             "history": self.history,
             "data": self.cursor,

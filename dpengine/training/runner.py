@@ -1,41 +1,67 @@
-"""Dealing batches to the replicas, and setting up each round."""
+"""Running the replicas' forward and backward passes, each on its own thread."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dpengine.errors import InexactWarning, UsageError
+from dpengine import _torch_compat as compat
+from dpengine.errors import InexactWarning
 from dpengine.log import warn
 from dpengine.parallel.batch.containers import leaves
 from dpengine.parallel.batch.move import cloned, move
-from dpengine.parallel.batch.split import Shard, split
-from dpengine.parallel.batchnorm.across_processes import SyncedAcross
-from dpengine.parallel.batchnorm.layers import Layer
-from dpengine.parallel.batchnorm.synced import (
-    UNSYNCED,
-    Precedence,
-    SyncedRound,
-    watching_for_unsynced,
-)
+from dpengine.parallel.batch.split import Shard
+from dpengine.parallel.batchnorm.sync_policy import SyncPolicy
+from dpengine.parallel.batchnorm.synced import SyncedRound
 from dpengine.parallel.replica import hazards
 from dpengine.parallel.replica.replicas import Replicas
 from dpengine.parallel.threads.generators import derive_seed
-from dpengine.parallel.threads.serial import ObservedBehavior, SerialPolicy
+from dpengine.parallel.threads.serial import ObservedBehavior, RetryStep, SerialPolicy
 from dpengine.parallel.world import World
-from dpengine.training.data.loaders import shards_of
+from dpengine.training.data.sharder import Rounds, Sharder
+from dpengine.training.losses.report import Report
+from dpengine.training.losses.whole_batch import WholeBatchTerms
 from dpengine.training.optim.precision import Precision
-from dpengine.training.round import Round
 from dpengine.training.step_functions import Learner, LearnerStep
 from dpengine.training.stopwatch import Stopwatch
 
+T = TypeVar("T")
+
+Roots = list[tuple[Tensor, Tensor | float]]
+"""The tensors that a backward starts from, each with its gradient."""
+
+
+class BackwardPlan(NamedTuple):
+    """What each replica does in one round's backward."""
+
+    roots: Sequence[Roots]
+    shrink: Sequence[Tensor | float] = ()
+    """For each replica, a factor for the gradient of the earlier rounds. None means 1."""
+    is_last: bool = True
+    whole_batch: WholeBatchTerms | None = None
+    whole_batch_roots: Roots | None = None
+
+
+class BackwardCheck(Protocol):
+    def before_backward(self, losses: Sequence[Tensor], replicas: Sequence[int]) -> None: ...
+
+
+class _Round(NamedTuple):
+    step: LearnerStep
+    shards: Sequence[Shard]
+    """This process's, one for each replica that is not idle."""
+    behavior: ObservedBehavior
+    policy: SerialPolicy
+    synced: SyncedRound
+    all_cores: bool
+
 
 class ReplicaRunner:
-    """What training, evaluation and prediction share."""
+    """Used by training, evaluation and prediction. Its passes must be made inside a `round`."""
 
     def __init__(
         self,
@@ -45,57 +71,29 @@ class ReplicaRunner:
         sync_bn: bool,
         world: World | None = None,
     ) -> None:
-        if sync_bn:
-            _require_python_norms(replicas.master.model)
-        self.replicas = replicas
+        self.replicas, self.devices, self.precision = replicas, replicas.devices, precision
         self.world = world or World(len(replicas.devices))
-        self.split = split
-        self.precision = precision
-        self.sync_bn = sync_bn
+        self.warn = partial(_warn_once, set())
+        """Says that the run is not exact."""
+        self.sharder = Sharder(self.world, split, self.warn)
+        self.sync_bn = SyncPolicy(replicas.master.model, sync_bn, self.world, self.warn)
         self.stopwatch = Stopwatch()
-        self._precedence: Precedence = set()
-        self._behavior: dict[object, ObservedBehavior] = defaultdict(ObservedBehavior)
-        self._warned: set[str] = set()
-
-    def deal(self, loader: Iterable[Any], training: bool = False) -> Iterable[Any]:
-        if self.world.size == 1 and (shards := shards_of(loader)) > 1:
-            self.warn(
-                f"The loader's DistributedSampler gives one of {shards} shards of the data, and "
-                "there is only this process. Leave it out: the Engine deals the batches."
-            )
-        return self.world.deal(loader, self.split, training)
-
-    def rounds(self, batches: Iterable[Any]) -> Iterator[list[Shard]]:
-        """Each lists the shards of all processes."""
-        return map(self.world.split, batches) if self.split else self.world.rounds(batches)
-
-    def rounds_in_pieces(self, batches: Sequence[Any], pieces: int) -> list[list[Shard]]:
-        """As `rounds`, with each shard cut further, to fit in less memory."""
-        width = len(self.replicas.devices)
-        if self.split:
-            parts = [part for batch in batches for part in split(batch, width * pieces)]
-        else:
-            parts = [part for batch in batches for part in _pieces_of(batch, pieces)]
-        return [parts[start : start + width] for start in range(0, len(parts), width)]
-
-    def refresh(self, step: LearnerStep, shards: Sequence[Shard]) -> None:
-        """Bring the replicas up to date. Lazy layers get their sizes from `shards`."""
-        torch.clear_autocast_cache()  # a caller's autocast would keep casts of the old weights
-        self.replicas.refresh(
-            partial(self._call, step, ObservedBehavior(), 0, shard) for shard in shards
-        )
+        self._behavior: dict[str, ObservedBehavior] = defaultdict(ObservedBehavior)
+        self._round: _Round
 
     def behavior(self, activity: str) -> ObservedBehavior:
         return self._behavior[activity]
 
     def hazard(self, step: LearnerStep) -> str | None:
-        """Why the replicas must always take turns at this step, if they must."""
+        """Why the replicas must always run this step one at a time, if they must."""
         if self.world.width == 1:
             return None
-        return hazards.COMPILED if hazards.is_compiled(step) else self.replicas.hazard
+        return hazards.COMPILED if compat.is_compiled(step) else self.replicas.hazard
 
-    def is_synced(self, layer: Layer) -> bool:
-        return self.sync_bn or layer.asks_for_sync
+    def sync(self, step: LearnerStep, rounds: Rounds) -> None:
+        """Bring the clones up to date. Lazy layers get their sizes from the shards."""
+        torch.clear_autocast_cache()  # a caller's autocast would keep casts of the old weights
+        self.replicas.sync(partial(self._try, step, shard) for each in rounds for shard in each)
 
     @contextmanager
     def round(
@@ -103,98 +101,153 @@ class ReplicaRunner:
         step: LearnerStep,
         shards: Sequence[Shard],
         behavior: ObservedBehavior,
-        place: Sequence[int],
+        seed: Sequence[int],
         all_cores: bool = False,
-    ) -> Iterator[Round]:
-        """`place` fixes the shards' random numbers. It ends with the number of the first."""
-        replicas, hazard = self.replicas, self.hazard(step)
-        if hazard == hazards.COMPILED:
-            hazards.prepare_compiler()
+    ) -> Iterator[None]:
+        """The last number of `seed` is that of the first shard. Each shard draws from its own seed.
+
+        With `all_cores`, CPU replicas that run one at a time don't divide the cores.
+        """
+        hazard = self.hazard(step)
+        if is_compiled := hazard == hazards.COMPILED:
+            compat.prepare_compiler()
         own = [index for index, shard in enumerate(shards) if shard.process == self.world.rank]
-        seeds = [derive_seed([*place[:-1], place[-1] + index]) for index in own]
-        turns = SerialPolicy(
-            replicas.pool,
-            replicas.devices,
-            behavior,
-            seeds,
-            forced=bool(hazard),
-            all_cores=all_cores,
-        )
-        # Even a lone shard's statistics must reach the other processes.
-        is_shared = len(shards) > 1 or self.world.size > 1
-        layers = list(filter(self.is_synced, replicas.norms)) if is_shared else []
+        seeds = [derive_seed([*seed[:-1], seed[-1] + index]) for index in own]
+        policy = SerialPolicy(self.devices, behavior, seeds, forced=bool(hazard))
+        layers = self.sync_bn.layers_to_sync(self.replicas.norms, len(shards))
         if hazard == hazards.SHARED_BY_HOOKS and any(x.uses_batch_statistics for x in layers):
             self.warn(
                 "A forward hook can write to an object outside the model, and synced BatchNorm "
                 "interleaves the replicas. If the loss reads that object, move it into the model."
             )
-        synced = self._synced(layers) if layers else UNSYNCED
-        call = partial(self._call, step, behavior)
-        if self.sync_bn and len(shards) > 1 and not behavior.has_run and hazard != hazards.COMPILED:
-            call = partial(self._call_watched, call)
-        round_ = Round(shards, self.world, replicas.devices, call, self._autocast, turns, synced)
-        if not layers:
-            with turns:
-                yield round_
-            return
-        try:
-            with turns, synced.installed(hazard == hazards.COMPILED):
-                yield round_
-            for name in synced.ambiguous():
-                self.warn(
-                    f"Replicas call {name} different numbers of times. Its nth calls are synced "
-                    "with each other; if those don't belong together, use separate layers."
-                )
-        finally:
-            synced.release()
+        if len(shards) > 1 and not behavior.has_run and not is_compiled:
+            step = self.sync_bn.watching_for_unsynced(step)
+        all_cores |= bool(hazard) and torch.is_grad_enabled()
+        with policy, self.sync_bn.round(layers, self.devices[0], is_compiled) as synced:
+            self._round = _Round(
+                step, [shards[i] for i in own], behavior, policy, synced, all_cores
+            )
+            try:
+                yield
+            finally:
+                del self._round
 
-    def warn(self, message: str) -> None:
-        """Say once that the run is not exact."""
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message, InexactWarning)
+    def forward(self, read_output: Callable[[Any, Shard], T]) -> list[T]:
+        """On each replica's thread: move its shard, call the step, and pass on its output."""
+        replicas = range(len(self._round.shards))
+        jobs = [partial(self._forward, self._round, read_output, index) for index in replicas]
+        return self._parallel_apply(jobs, in_every_process=True)
 
-    def _synced(self, layers: Sequence[Layer]) -> SyncedRound:
-        parts = (layers, self.replicas.devices[0], self._precedence)
-        return SyncedAcross(*parts, self.world) if self.world.size > 1 else SyncedRound(*parts)
+    def gather_whole_batch(self, reports: Sequence[Report]) -> WholeBatchTerms:
+        """Compute the reports' `WholeBatch` terms from all replicas' arguments, in place."""
+        terms = WholeBatchTerms(reports, self.world)
+        if terms.replica is not None:
+            device = self.devices[terms.replica]
+            self._run_on(terms.replica, partial(self._compute_whole_batch, terms, device))
+        return terms
 
-    def _call(
-        self, step: LearnerStep, behavior: ObservedBehavior, replica: int, shard: Shard
-    ) -> Any:
-        device = self.replicas.devices[replica]
+    def backward(self, plan: BackwardPlan, checks: Sequence[BackwardCheck]) -> None:
+        """Each replica runs its own backward. A joint one would run CPU replicas one by one."""
+        roots, whole = plan.roots, plan.whole_batch
+        if whole and whole.replica is not None and plan.whole_batch_roots:
+            self._parallel_apply([partial(self._shrink, plan, i) for i in range(len(roots))])
+            self._run_on(whole.replica, partial(self._backward_whole_batch, plan, checks))
+            roots = [[*own, *whole.gradients(index)] for index, own in enumerate(roots)]
+            plan = plan._replace(roots=roots, shrink=())
+        # Other replicas' losses depend on a replica through its synced BatchNorm layers.
+        synced = self._round.synced if any(roots) or self.world.size > 1 else None
+        jobs = [
+            partial(self._backward, plan, checks, index, synced.handles(index) if synced else [])
+            for index in range(len(roots))
+        ]
+        self._parallel_apply(jobs, in_every_process=True)
+
+    def _parallel_apply(
+        self, jobs: Sequence[Callable[[], T]], in_every_process: bool = False
+    ) -> list[T]:
+        """Run job i on the thread of replica i."""
+        policy, synced = self._round.policy, self._round.synced
+        choose = synced.choose_with_others if in_every_process else synced.choose
+        rendezvous = policy.begin_pass(len(jobs), choose if synced else None)
+        # Otherwise autograd would hand any backward to its own thread for the device.
+        with torch.autograd.set_multithreading_enabled(False):
+            results = self.replicas.pool.run(jobs, self.devices, rendezvous, self._round.all_cores)
+        policy.end_pass(rendezvous)
+        if synced and in_every_process:
+            synced.choose_with_others({})  # other processes may have layers to go
+        if policy.raced:
+            raise RetryStep("the replicas began to draw from a random generator that they share")
+        if layer := synced.misordered:
+            raise RetryStep(f"replicas reached {layer} and other layers in different orders")
+        return results
+
+    def _run_on(self, replica: int, job: Callable[[], object]) -> None:
+        self._parallel_apply([*[lambda: None] * replica, job])
+
+    def _forward(self, round_: _Round, read_output: Callable[[Any, Shard], T], replica: int) -> T:
+        device, shard, behavior = self.devices[replica], round_.shards[replica], round_.behavior
         batch, versions = move(shard.batch, device), []
-        if behavior.edits_batches or not behavior.has_run:  # the step may have to be run again
+        if behavior.edits_batches or not behavior.has_run:  # the step may have to be repeated
             batch = cloned(batch)
             tensors = [x for x in leaves(batch) if isinstance(x, Tensor) and not x.is_inference()]
-            versions = [(tensor, tensor._version) for tensor in tensors]
+            versions = [(tensor, compat.version(tensor)) for tensor in tensors]
         try:
             with self._autocast(device):
-                return step(self.replicas.modules[replica], batch)
+                output = round_.step(self.replicas.modules[replica], batch)
         finally:
-            if any(tensor._version != version for tensor, version in versions):
+            if versions and any(compat.version(x) != version for x, version in versions):
                 behavior.edits_batches = True
+        return read_output(output, shard)
 
-    def _call_watched(self, call: Callable[[int, Shard], Any], replica: int, shard: Shard) -> Any:
-        with watching_for_unsynced(self.warn):
-            return call(replica, shard)
+    def _backward(
+        self,
+        plan: BackwardPlan,
+        checks: Sequence[BackwardCheck],
+        replica: int,
+        handles: Sequence[Tensor],
+    ) -> None:
+        self._shrink(plan, replica)
+        losses, grads = _unzip(plan.roots[replica])
+        for check in checks:
+            check.before_backward(losses, [replica])
+        grads += [handle.detach() for handle in handles]
+        self.replicas.reducer.backward(replica, [*losses, *handles], grads, plan.is_last)
+
+    def _shrink(self, plan: BackwardPlan, replica: int) -> None:
+        if plan.shrink and (grads := self.replicas.reducer.gradients(replica)):
+            compat.foreach_mul_(grads, plan.shrink[replica])
+
+    def _compute_whole_batch(self, terms: WholeBatchTerms, device: torch.device) -> None:
+        with self._autocast(device):
+            terms.compute(device)
+
+    def _backward_whole_batch(self, plan: BackwardPlan, checks: Sequence[BackwardCheck]) -> None:
+        everyone = range(len(self.devices))
+        losses, grads = _unzip(plan.whole_batch_roots or [])
+        for check in checks:
+            check.before_backward(losses, everyone)
+        # The function may have used a part of its replica's graph that other terms need too.
+        torch.autograd.backward(losses, grads, retain_graph=True)
+        for replica in everyone:
+            self.replicas.reducer.unshare(replica)
+
+    def _try(self, step: LearnerStep, shard: Shard) -> None:
+        with self._autocast(self.devices[0]):
+            step(self.replicas.master, cloned(move(shard.batch, self.devices[0])))
 
     def _autocast(self, device: torch.device) -> AbstractContextManager[Any]:
-        dtype = self.precision.dtype
+        if not (dtype := self.precision.dtype):
+            return nullcontext()
         # Threads share the cache of cast weights and clear it for each other, at random moments.
-        alone = len(self.replicas.devices) == 1
-        return torch.autocast(device.type, dtype, cache_enabled=alone) if dtype else nullcontext()
+        return torch.autocast(device.type, dtype, cache_enabled=len(self.devices) == 1)
 
 
-def _pieces_of(batch: Any, count: int) -> list[Shard]:
-    pieces = split(batch, count)
-    samples = sum(piece.weight for piece in pieces)
-    return [piece._replace(weight=piece.weight / samples) for piece in pieces]
+def _unzip(roots: Roots) -> tuple[list[Tensor], list[Tensor]]:
+    grads = [g if isinstance(g, Tensor) else torch.full_like(loss, g) for loss, g in roots]
+    return [loss for loss, _ in roots], grads
 
 
-def _require_python_norms(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name:
-            raise UsageError(
-                f"{name} is a BatchNorm in TorchScript, which can't be synced. Pass the Python "
-                "module, or leave sync_bn off."
-            )
+def _warn_once(said: set[str], message: str) -> None:
+    if message not in said:
+        said.add(message)
+        warn(message, InexactWarning)

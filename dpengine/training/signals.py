@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -29,6 +29,17 @@ def workers_may_be_signalled(world: World) -> Iterator[None]:
         if world.own_signal is None or isinstance(error, ProcessError):
             raise
         raise CutShort from None
+
+
+def until_signal(batches: Iterable[Any], world: World) -> Iterator[Any]:
+    """The batches, which end in `CutShort` once any process has received a signal."""
+    with workers_may_be_signalled(world):
+        for batch in () if world.signal else batches:
+            if world.signal:
+                break
+            yield batch
+    if world.signal:
+        raise CutShort
 
 
 class Interruption:

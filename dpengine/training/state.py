@@ -3,20 +3,24 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from tqdm import tqdm
 
+from dpengine.errors import UsageError
 from dpengine.training import inference
-from dpengine.training.backstage import Backstage
 from dpengine.training.checkpoint import checkpoint_file, store
 from dpengine.training.configuration import configuration_of
+from dpengine.training.data.loaders import own_generators_kept
 from dpengine.training.history import History
 from dpengine.training.run import Run
+from dpengine.training.signals import CutShort, until_signal
 from dpengine.training.step_functions import Step
+from dpengine.training.stopwatch import Timings
 
 _NUMBERS = (float, Real)  # the first is only there to be quick
 
@@ -31,7 +35,7 @@ class State:
         steps_per_epoch: int | None,
         total_steps: int | None,
     ) -> None:
-        self._run, self._backstage = run, Backstage(run)
+        self._run = run
         self.model = run.learner.model
         self.devices = run.runner.replicas.devices
         self.optimizers = run.optimization.optimizers
@@ -40,6 +44,11 @@ class State:
         """None on all processes but the main one, which alone writes."""
         self.is_main = run.world.is_main
         """Whether this is the process that logs and saves. Without torchrun, it is."""
+        self.world = run.world
+        """The processes. It offers `size`, `first_replica`, `any(topic, flag)`, `average(tensors)`
+        and `sums_gradients`. Every process must make the same calls."""
+        self.run_id: str = run.identity
+        """A name for the run, which stays the same when it is resumed."""
         self.val_loader = val_loader
         self.steps_per_epoch = steps_per_epoch
         self.total_steps = total_steps
@@ -54,7 +63,7 @@ class State:
         """What the step returned for each shard: detached, on the CPU, without the `values`."""
         self.grad_norm = math.nan
         """Of the latest summed and unscaled gradient, before clipping."""
-        self.loss_scale = run.loss_scale.value
+        self.loss_scale = run.train_step.loss_scale.value
         self.skipped = False
         """Whether the latest step made no update: nothing counted, or it was not finite."""
         self.not_finite: list[int] = []
@@ -66,10 +75,17 @@ class State:
         """Whether `on_fit_end` has begun. A validation then is one that a longer run would lack."""
         self.cleanup = ExitStack()
         """Unwound when `fit` ends, by an error too: the place to close files."""
+        self.once_started: list[Callable[[State], object]] = []
+        """Functions of the state, to call when every hook's `on_fit_start` has run."""
+        self.while_evaluating: list[Callable[[], AbstractContextManager[Any]]] = []
+        """Functions that return a context manager, to enter in order around each evaluation."""
+        self.when_saved: list[Callable[[store.Saved], object]] = []
+        """Functions to call, on another thread, once a checkpoint is on disk. The argument has
+        its `folder` and `step`."""
         self._listeners: list[Callable[[str, Mapping[str, Any]], None]] = []
         # These hold the state. In a cycle, the model's memory would wait for a garbage collection.
         self.cleanup.callback(self._listeners.clear)
-        self.cleanup.callback(self._backstage.while_evaluating.clear)
+        self.cleanup.callback(self.while_evaluating.clear)
 
     @property
     def step(self) -> int:
@@ -129,11 +145,35 @@ class State:
         self._run.hooks.call("on_evaluation", self)
         return self.scores
 
+    def validate(self, step: Step | None = None) -> bool:
+        """Evaluate `val_loader` with a progress bar. Return False if a signal cut that short."""
+        if self.val_loader is None:
+            raise UsageError("There is nothing to validate. Pass a val_loader to fit.")
+        loader = self._run.runner.sharder.loader(self.val_loader)
+        # With disable=None, there is a bar only on a terminal.
+        bar = tqdm(loader, "validating", leave=False, delay=1, disable=not self.is_main or None)
+        with bar, own_generators_kept(self.val_loader):  # the training loader may share one
+            try:
+                self.evaluate(until_signal(bar, self.world), step)
+            except CutShort:
+                return False
+        return True
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """For calling `model` as validation does: in eval mode, with any averaged weights."""
         with self._validated_weights(), inference.evaluating(self._run.learner):
             yield
+
+    def timings(self) -> Timings:
+        """Running totals: seconds by `phases`, for the `replicas`, and `stalled`; and `batches`."""
+        pool, phases = self._run.runner.replicas.pool, dict(self._run.runner.stopwatch.seconds)
+        replicas = [pool.seconds.get(index, 0.0) for index in range(len(self.devices))]
+        return Timings(phases, replicas, pool.stalled_seconds, self._run.batches_taken)
+
+    def snapshot(self) -> dict[str, Any]:
+        """What a checkpoint would hold now, as a copy in host memory."""
+        return self._run.snapshot()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint of the run as it stands."""
@@ -142,12 +182,12 @@ class State:
 
     def stop(self) -> None:
         """End `fit` normally, once the present step is complete."""
-        self._backstage.stopping = True
+        self._run.is_stopping = True
 
     @contextmanager
     def _validated_weights(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for context in self._backstage.while_evaluating:
+            for context in self.while_evaluating:
                 stack.enter_context(context())
             yield
 
@@ -160,8 +200,3 @@ class State:
     def _tell(self, kind: str, values: Mapping[str, Any]) -> None:
         for listener in self._listeners:
             listener(kind, values)
-
-
-def backstage(state: State) -> Backstage:
-    """For the loop and the built-in hooks."""
-    return state._backstage

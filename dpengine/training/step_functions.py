@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from dpengine import _torch_compat as compat
 from dpengine.errors import UsageError
-from dpengine.parallel.replica.hazards import is_compiled
 from dpengine.training.losses.criteria import counted
 
 Step = Callable[[Any, Any], Any]
@@ -32,7 +32,7 @@ def on_model(step: Step) -> LearnerStep:
     def on_learner(learner: Learner, batch: Any) -> Any:
         return step(learner.model, batch)
 
-    if is_compiled(step):
+    if compat.is_compiled(step):
         vars(on_learner).update(vars(step))  # the marks that say so
     return on_learner
 

@@ -75,7 +75,7 @@ def attempt(rank, restarts, fails):
 
     def step(model, batch):
         if fails:
-            collectives._flatten_dense_tensors = no_memory
+            collectives.compat.flatten_dense_tensors = no_memory
         return model(batch).sum()
 
     try:

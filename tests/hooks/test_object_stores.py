@@ -11,7 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import dpengine as dp
 from dpengine.hooks import Checkpoint, Mirror
-from dpengine.training.backstage import Saved
+from dpengine.training.checkpoint.store import Saved
 from tests.hooks.test_hooks import hook, run
 from tests.oracle import labelled
 
@@ -80,7 +80,7 @@ def in_step(mirror):
 
 
 def steps_in(mirror):
-    return {name: mirror.shelf.read(name)["step"] for name in mirror.shelf.names()}
+    return {name: mirror.store.read(name)["step"] for name in mirror.store.names()}
 
 
 @pytest.mark.parametrize("protocol", [("s3", "stand-in"), "stand-in"], ids=["S3", "unknown"])
@@ -115,7 +115,7 @@ def test_glob_characters_are_part_of_the_name(store, tmp_path, root, name):
     first = f"{root}/{name}/checkpoints/step-00000001.pt"
     run("rewound", mirror := Mirror(f"{root}/{name}")).fit(labelled(), steps=2, resume=first)
     assert steps_in(other) == before
-    assert "keep-00000002.pt" not in mirror.shelf.names()
+    assert "keep-00000002.pt" not in mirror.store.names()
 
 
 @pytest.mark.parametrize("fatal", range(3))

@@ -216,7 +216,7 @@ def test_a_lock_held_across_a_layer_ends_in_an_error(monkeypatch):
         with lock:
             return cross_entropy(model, [batch])
 
-    monkeypatch.setattr(serial, "MEETING_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(serial, "RENDEZVOUS_TIMEOUT_SECONDS", 0.2)
     with pytest.raises(TimeoutError, match="with lock"):
         engine_for(LAYERS["1d"]().double(), step=step, sync_bn=True).fit(labelled())
 

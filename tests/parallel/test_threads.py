@@ -293,7 +293,7 @@ engine = dp.Engine(
     torch.nn.BatchNorm1d(2), "cpu,cpu", step=step, sync_bn=True, run_dir=False, hooks=[watchdog]
 )
 engine.fit(batches[:4])
-serial.MEETING_TIMEOUT_SECONDS = 3
+serial.RENDEZVOUS_TIMEOUT_SECONDS = 3
 engine.fit(batches[4:])
 """
 

@@ -184,7 +184,7 @@ def test_a_run_resumes_from_its_mirror_on_another_machine(url):
 
 def test_a_mirror_that_fails_warns_and_catches_up(url, monkeypatch):
     mirror, failed = Mirror(url), threading.Event()
-    put = mirror.shelf.files.put_file
+    put = mirror.store.files.put_file
 
     def flaky(*args):
         if not failed.is_set():
@@ -197,12 +197,12 @@ def test_a_mirror_that_fails_warns_and_catches_up(url, monkeypatch):
             assert failed.wait(30)
             mirror._uploader.wait()
 
-    monkeypatch.setattr(mirror.shelf.files, "put_file", flaky)
+    monkeypatch.setattr(mirror.store.files, "put_file", flaky)
     with pytest.warns(RuntimeWarning, match="Mirroring .* failed"):
         run("run", mirror, hook(on_step_start=wait), Checkpoint(keep_every="1 step")).fit(
             labelled()
         )
-    assert {"last.pt", "keep-00000001.pt"} <= set(mirror.shelf.names())
+    assert {"last.pt", "keep-00000001.pt"} <= set(mirror.store.names())
 
 
 def test_a_mirror_that_is_ahead_wins_and_another_runs_is_refused(url):
@@ -218,11 +218,11 @@ def test_a_mirror_that_is_ahead_wins_and_another_runs_is_refused(url):
 def test_a_last_upload_that_fails_is_an_error_and_can_be_repeated(url, monkeypatch):
     mirror = Mirror(url)
     with monkeypatch.context() as patch:
-        patch.setattr(mirror.shelf.files, "put_file", lambda *_: 1 / 0)
+        patch.setattr(mirror.store.files, "put_file", lambda *_: 1 / 0)
         with pytest.raises(OSError, match="could not be mirrored"):
             run("run", mirror).fit(labelled(), labelled(), epochs=1)
     run("run", Mirror(url)).fit(labelled(), labelled(), epochs=1, resume=True)
-    assert sorted(mirror.shelf.names()) == ["best.pt", "last.pt", "step-00000004.pt"]
+    assert sorted(mirror.store.names()) == ["best.pt", "last.pt", "step-00000004.pt"]
 
 
 def scoring(*scores):
@@ -319,7 +319,7 @@ def test_a_rewind_sets_the_mirrors_later_files_aside(url):
         return Mirror(url), Checkpoint("1 step", keep_every="2 steps")
 
     run("first", *hooks()).fit(labelled(), steps=4)
-    remote = Mirror(url).shelf
+    remote = Mirror(url).store
     later = remote.files.cat_file(f"{remote.path}/keep-00000004.pt")
     run("second", *hooks()).fit(labelled(), steps=4, resume=f"{url}/checkpoints/keep-00000002.pt")
     (aside,) = remote.files.glob(f"{remote.path}/superseded-at-2-*/keep-00000004.pt")

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dpengine as dp
 from dpengine.hooks import bottlenecks
-from dpengine.parallel.device import early_sum
+from dpengine.parallel.device import reducer
 from dpengine.parallel.replica import replicas
 from dpengine.parallel.threads import interpreter
 from tests.oracle import (
@@ -124,8 +124,8 @@ class Branching(nn.Module):
 
 
 @pytest.mark.parametrize(("count", "per_step"), [(2, 2), (3, 3), (3, 5), (2, 7)])
-def test_gradients_that_are_summed_during_backward(monkeypatch, count, per_step):
-    monkeypatch.setattr(early_sum, "LEAST_BYTES", 100)
+def test_gradients_that_are_packed_during_backward(monkeypatch, count, per_step):
+    monkeypatch.setattr(reducer, "_LARGE_BYTES", 100)
     kept = []
 
     class Keep:
@@ -147,7 +147,7 @@ def test_gradients_that_are_summed_during_backward(monkeypatch, count, per_step)
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_large_gradients_that_share_storage_on_only_some_replicas(monkeypatch, count):
-    monkeypatch.setattr(early_sum, "LEAST_BYTES", 1)
+    monkeypatch.setattr(reducer, "_LARGE_BYTES", 1)
 
     def step(model, batch):
         loss = cross_entropy(model[1], [batch])
@@ -164,18 +164,18 @@ def test_large_gradients_that_share_storage_on_only_some_replicas(monkeypatch, c
 
 
 def test_a_large_gradient_keeps_its_memory_from_step_to_step(monkeypatch):
-    monkeypatch.setattr(early_sum, "LEAST_BYTES", 100)
+    monkeypatch.setattr(reducer, "_LARGE_BYTES", 100)
     engine, batches = warmed_up(mlp(), 2)
+    address = engine.model[0].weight.grad.data_ptr()
     with Operations() as operations:
         engine.fit(batches)
-    assert "add" in operations.names
+    assert engine.model[0].weight.grad.data_ptr() == address
+    assert "zeros" not in operations.names
     assert "empty_like" not in operations.names
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adafactor])
-def test_an_update_that_threads_share_behaves_as_ever(monkeypatch, kind):
-    monkeypatch.setattr(interpreter, "is_locked", lambda: False)
-    monkeypatch.setattr(replicas, "_WORTH_A_THREAD", 1)
+def test_the_update_runs_once_with_its_hooks_on_the_callers_thread(kind):
     models, calls = twins(lambda: deep(2)), []
     options = {"momentum": 0.9} if kind is torch.optim.SGD else {}
     ours, theirs = (
@@ -195,9 +195,7 @@ def test_an_update_that_threads_share_behaves_as_ever(monkeypatch, kind):
 
 
 @pytest.mark.parametrize("scheduler_first", [False, True])
-def test_a_wrapped_optimizer_step_is_not_bypassed(monkeypatch, scheduler_first):
-    monkeypatch.setattr(interpreter, "is_locked", lambda: False)
-    monkeypatch.setattr(replicas, "_WORTH_A_THREAD", 1)
+def test_a_wrapped_optimizer_step_is_not_bypassed(scheduler_first):
     optimizer, calls = torch.optim.AdamW((model := mlp().double()).parameters()), []
     schedule = partial(torch.optim.lr_scheduler.ExponentialLR, optimizer, 0.5)
     scheduler, inner = schedule() if scheduler_first else None, optimizer.step

@@ -1,1 +1,5 @@
 """The `TensorBoard` hook, and the event files that it writes."""
+
+from dpengine.hooks.tensorboard.hook import TensorBoard
+
+__all__ = ["TensorBoard"]

@@ -57,7 +57,6 @@ class TensorBoard:
             scalars["vitals/grad_norm"] = state.grad_norm
         if state.loss_scale != 1:
             scalars["vitals/loss_scale"] = state.loss_scale
-        self._vitals.count_step(state)
         if self._vitals.age >= _VITALS_SECONDS:
             scalars |= self._vitals.read(state)
         self._close_step(state)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import torch
 
-from dpengine.training.state import State, backstage
+from dpengine.training.state import State
 
 
 class Vitals:
@@ -23,33 +23,27 @@ class Vitals:
     def age(self) -> float:
         return time.perf_counter() - self._since
 
-    def count_step(self, state: State) -> None:
-        self._steps += 1
-        self._batches += backstage(state).batches_taken
-
     def read(self, state: State) -> dict[str, float]:
-        readings = dict(self._readings(state)) if self._steps else {}
+        readings = dict(self._readings(state)) if state.step > self._step else {}
         self._restart(state)
         return readings
 
     def _readings(self, state: State) -> Iterator[tuple[str, float]]:
-        seconds = self.age
-        yield "vitals/steps_per_s", self._steps / seconds
-        yield "vitals/batches_per_s", self._batches / seconds
-        for activity, total in backstage(state).seconds.items():
-            spent = total - self._seconds.get(activity, 0)
-            yield f"wall_ms/{activity}", 1000 * spent / self._steps
+        seconds, steps = self.age, state.step - self._step
+        before, now = self._timings, state.timings()
+        yield "vitals/steps_per_s", steps / seconds
+        yield "vitals/batches_per_s", (now.batches - before.batches) / seconds
+        for phase, total in now.phases.items():
+            yield f"wall_ms/{phase}", 1000 * (total - before.phases.get(phase, 0)) / steps
         for index, device in enumerate(state.devices):
-            busy = backstage(state).replica_seconds[index] - self._replica_seconds[index]
+            busy = now.replicas[index] - before.replicas[index]
             yield f"workload/busy_{index}", _load(device, 100 * busy / seconds)
         for device in dict.fromkeys(state.devices):
             if (used := _peak_memory(device)) is not None:
                 yield f"workload/mb_{str(device).replace(':', '_')}", used / 1e6
 
     def _restart(self, state: State) -> None:
-        self._since, self._steps, self._batches = time.perf_counter(), 0, 0
-        self._seconds = dict(backstage(state).seconds)
-        self._replica_seconds = backstage(state).replica_seconds
+        self._since, self._step, self._timings = time.perf_counter(), state.step, state.timings()
 
 
 def _load(device: torch.device, thread_load: float) -> float:

@@ -1,4 +1,4 @@
-"""Synced BatchNorm's meetings, when replicas of other processes attend too."""
+"""Synced BatchNorm's collectives, when they span several processes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -13,16 +13,16 @@ T = TypeVar("T")
 
 
 class SyncedAcross(SyncedRound):
-    """A meeting is held once no replica of any process can go on, as within one."""
+    """A collective completes once no replica of any process can go on, as within one."""
 
     def __init__(
-        self, layers: Sequence[Layer], hub: torch.device, precedence: Precedence, world: World
+        self, layers: Sequence[Layer], home: torch.device, precedence: Precedence, world: World
     ) -> None:
-        super().__init__(layers, hub, precedence)
+        super().__init__(layers, home, precedence)
         self._world = world
         self._before: list[Any] = []
         self._after: list[Any] = []
-        """What earlier and later processes bring to the present meeting."""
+        """What earlier and later processes bring to the present collective."""
 
     def choose_with_others(self, waiting: Mapping[Key, Mapping[int, Any]]) -> Key | None:
         """With nobody `waiting`, it returns once that is so in every process."""

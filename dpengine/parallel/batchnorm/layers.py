@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from dpengine import _torch_compat as compat
 
 
 class Layer(NamedTuple):
@@ -37,10 +38,10 @@ def layers_of(replicas: Sequence[nn.Module], others: Iterable[Sequence[Any]] = (
             name, [each.get_submodule(name) for each in replicas], _asks(replicas[0], name)
         )
         for name, module in replicas[0].named_modules()
-        if isinstance(module, _BatchNorm)
+        if isinstance(module, compat.BatchNorm)
     }
     for copies in others:
-        if isinstance(module := copies[0], _BatchNorm) and module not in layers:
+        if isinstance(module := copies[0], compat.BatchNorm) and module not in layers:
             layers[module] = Layer(repr(module), copies, isinstance(module, nn.SyncBatchNorm))
     return list(layers.values())
 

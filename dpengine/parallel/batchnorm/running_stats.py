@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpengine import _torch_compat as compat
 from dpengine.parallel.batchnorm.layers import Layer
 from dpengine.parallel.device.transfer import to_device
 from dpengine.parallel.forward_override import forwards_replaced
@@ -109,4 +110,4 @@ def _merge(counters: Sequence[Sequence[_Counter]], before: Tensor, world: World)
             if missed and master.num_batches_tracked is not None:
                 master.num_batches_tracked.add_(missed)
     if targets:
-        torch._foreach_copy_(targets, values)
+        compat.foreach_copy_(targets, values)

@@ -13,18 +13,19 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from dpengine import _torch_compat as compat
 from dpengine.errors import InexactWarning, UsageError
 from dpengine.parallel.batchnorm.layers import Layer
 from dpengine.parallel.batchnorm.normalize import Normalize, moments, pooled, rows_of
 from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.device.transfer import to_device
 from dpengine.parallel.forward_override import forwards_replaced
-from dpengine.parallel.threads.rendezvous import Seat, seat
+from dpengine.parallel.threads.rendezvous import Member, current_member
 
 T = TypeVar("T")
 
 Key = tuple[int, int]
-"""Of a meeting. In forward: the layer's place and its call so far. Backward's sort before them."""
+"""Names a collective: in forward, the layer's place and its call's number. Backward's are lower."""
 
 Precedence = set[tuple[Key, Key]]
 """Pairs of calls that were found to come in this order, unlike their layers' definitions."""
@@ -44,7 +45,7 @@ class _Call(NamedTuple):
 
 
 class _Moments(NamedTuple):
-    """One shard's part in a forward meeting."""
+    """One shard's part in a forward collective."""
 
     values: Tensor
     rows: int
@@ -52,8 +53,8 @@ class _Moments(NamedTuple):
     """None if the call keeps no running statistics."""
 
 
-class _Brought(NamedTuple):
-    """To a meeting. Only the `part` travels to other processes."""
+class _Contribution(NamedTuple):
+    """One replica's input to a collective. Only the `part` travels to other processes."""
 
     part: Any
     call: _Call | None = None
@@ -61,7 +62,7 @@ class _Brought(NamedTuple):
 
 @dataclass(eq=False)
 class _Pool:
-    """What one forward meeting found."""
+    """What one forward collective found."""
 
     number: int
     layer: Layer
@@ -74,15 +75,15 @@ class _Pool:
 class SyncedRound:
     """One round's synced layers. The nth call of a layer is pooled with the others' nth call."""
 
-    def __init__(self, layers: Sequence[Layer], hub: torch.device, precedence: Precedence) -> None:
-        self._layers, self._hub, self._precedence = layers, hub, precedence
+    def __init__(self, layers: Sequence[Layer], home: torch.device, precedence: Precedence) -> None:
+        self._layers, self._home, self._precedence = layers, home, precedence
         self._pools: list[_Pool] = []
         self._first_pool: dict[Key, _Pool] = {}
         self._calls: dict[int, Counter[int]] = defaultdict(Counter)
         self._attended: dict[int, list[tuple[Key, _Pool]]] = defaultdict(list)
         self._handles: dict[int, dict[_Pool, Tensor]] = defaultdict(dict)
         self.misordered: str | None = None
-        """A layer whose meeting was held before one of its replicas could come."""
+        """A layer whose collective completed before one of its replicas could come."""
 
     def installed(self, compiled: bool) -> AbstractContextManager[None]:
         wrap: Any = torch.compiler.disable if compiled else lambda forward: forward
@@ -119,7 +120,7 @@ class SyncedRound:
         self._handles.clear()  # their graphs refer back to this object
 
     def _forward(self, place: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (here := seat()) is None:
+        if (here := current_member()) is None:
             return forward(*args, **kwargs)
         with _Interception(partial(self._normalize, here, place)) as interception:
             output = forward(*args, **kwargs)
@@ -132,9 +133,9 @@ class SyncedRound:
             )
         return output
 
-    def _normalize(self, here: Seat, place: int, call: _Call) -> Tensor:
-        is_recomputing = torch._C._current_graph_task_id() != -1  # activation checkpointing
-        pool = (self._recall if is_recomputing else self._meet)(here, place, call)
+    def _normalize(self, here: Member, place: int, call: _Call) -> Tensor:
+        is_recomputing = compat.is_in_backward()  # activation checkpointing
+        pool = (self._recall if is_recomputing else self._exchange)(here, place, call)
         statistics = to_device(pool.statistics, call.input.device)
         output: Tensor
         output, handle = Normalize.apply(  # type: ignore[no-untyped-call]
@@ -144,27 +145,27 @@ class SyncedRound:
             self._handles[here.replica][pool] = handle
         return output
 
-    def _meet(self, here: Seat, place: int, call: _Call) -> _Pool:
+    def _exchange(self, here: Member, place: int, call: _Call) -> _Pool:
         key = (place, self._calls[here.replica][place])
         self._calls[here.replica][place] += 1
         if key in self._first_pool:
             self._learn_order(here.replica, key)
         momentum = None if call.running_mean is None else call.momentum
-        own = _Moments(to_device(moments(call.input), self._hub), rows_of(call.input), momentum)
-        pool = here.rendezvous.meet(
-            here.replica, key, _Brought(own, call), partial(self._pool, key)
+        own = _Moments(to_device(moments(call.input), self._home), rows_of(call.input), momentum)
+        pool = here.rendezvous.exchange(
+            here.replica, key, _Contribution(own, call), partial(self._pool, key)
         )
         self._attended[here.replica].append((key, pool))
         return pool
 
-    def _pool(self, key: Key, shards: dict[int, _Brought]) -> _Pool:
+    def _pool(self, key: Key, shards: dict[int, _Contribution]) -> _Pool:
         layer = self._layers[key[0]]
         parts: list[_Moments] = self._with_others([own.part for own in shards.values()])
         rows = sum(part.rows for part in parts)
         if rows == 1:
             raise ValueError(f"{layer.name} needs more than 1 value per channel when training.")
         each = {replica: own.part.values for replica, own in shards.items()}
-        statistics = pooled([to_device(part.values, self._hub) for part in parts])
+        statistics = pooled([to_device(part.values, self._home) for part in parts])
         pool = _Pool(len(self._pools), layer, each, len(parts), rows, statistics)
         self._pools.append(pool)
         self._first_pool.setdefault(key, pool)
@@ -174,11 +175,11 @@ class SyncedRound:
     def _with_others(self, parts: list[T]) -> list[T]:
         return parts
 
-    def _recall(self, here: Seat, place: int, call: _Call) -> _Pool:
+    def _recall(self, here: Member, place: int, call: _Call) -> _Pool:
         """The pool of the call that this one repeats. Other replicas may not be repeating it."""
         pools = [pool for key, pool in self._attended[here.replica] if key[0] == place]
         if len(pools) > 1:
-            own = to_device(moments(call.input), self._hub)
+            own = to_device(moments(call.input), self._home)
             pools.sort(key=lambda pool: float((pool.moments[here.replica] - own).norm()))
         if here.replica == min(pools[0].moments):
             _track(pools[0], call, call.momentum)  # one device would count the batch twice too
@@ -194,7 +195,7 @@ class SyncedRound:
         self.misordered = missed.layer.name
 
     def _average(self, pool: _Pool, sums: Tensor | None) -> Tensor | None:
-        def combine(shards: dict[int, _Brought]) -> Tensor | None:
+        def combine(shards: dict[int, _Contribution]) -> Tensor | None:
             parts = self._with_others([own.part for own in shards.values()])
             if len(parts) < pool.shards:
                 absent = min(pool.moments.keys() - shards.keys(), default="of another process")
@@ -203,15 +204,17 @@ class SyncedRound:
                     "backward doesn't pass that layer. Use the same grad mode on every replica, "
                     "and use_reentrant=False for activation checkpointing."
                 )
-            present = [to_device(part, self._hub) for part in parts if part is not None]
+            present = [to_device(part, self._home) for part in parts if part is not None]
             return torch.stack(present).sum(0) / pool.rows if present else None
 
-        here = seat()
+        here = current_member()
         if here is None:
             raise UsageError("A synced BatchNorm's backward must run inside the Engine's step.")
         self._handles[here.replica].pop(pool, None)
-        own = None if sums is None else to_device(sums, self._hub)
-        return here.rendezvous.meet(here.replica, (-1, -pool.number), _Brought(own), combine)
+        own = None if sums is None else to_device(sums, self._home)
+        return here.rendezvous.exchange(
+            here.replica, (-1, -pool.number), _Contribution(own), combine
+        )
 
 
 UNSYNCED = SyncedRound((), CPU, set())

@@ -1,8 +1,4 @@
-"""All that is specific to CUDA: pinned memory, and torch's coalesced collectives.
-
-The collectives use NCCL where torch can. They need distinct GPUs and can deadlock when several
-threads issue them, so only the controlling thread calls them.
-"""
+"""What only CUDA needs: pinned memory, copies through the host, and hand-overs of streams."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -10,17 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.cuda import comm, nccl
 
-# Those that both NCCL and torch's `_foreach` kernels take.
-COMMON_DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
-COMMON_DTYPES |= {torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
-
-# The collectives return new tensors. Working in buckets bounds that extra memory.
-BUCKET_BYTES = 32 * 2**20
-
-Rows = Sequence[Sequence[Tensor]]
-"""Matching lists of dense tensors, one list per GPU."""
+from dpengine import _torch_compat as compat
 
 
 def pin(tensor: Tensor, destination: torch.device) -> Tensor:
@@ -34,8 +21,7 @@ def pin(tensor: Tensor, destination: torch.device) -> Tensor:
 
 def peer_copy_would_open_a_gpu() -> bool:
     """At its first copy from one GPU to another, torch makes events on every GPU that it sees."""
-    is_open = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
-    return not all(map(is_open, range(torch.cuda.device_count())))
+    return not all(map(compat.has_cuda_context, range(torch.cuda.device_count())))
 
 
 class CopyThroughHost(torch.autograd.Function):
@@ -54,10 +40,6 @@ class CopyThroughHost(torch.autograd.Function):
         return CopyThroughHost.apply(grad, ctx.source), None  # type: ignore[no-untyped-call]
 
 
-def has_nccl(tensors: Sequence[Tensor]) -> bool:
-    return torch.distributed.is_nccl_available() and bool(nccl.is_available(tensors))
-
-
 @contextmanager
 def handed_over(tensors: Sequence[Tensor], streams: AbstractContextManager[None]) -> Iterator[None]:
     """Enter other `streams`, and let them use tensors that are ready on the current one."""
@@ -71,45 +53,3 @@ def handed_over(tensors: Sequence[Tensor], streams: AbstractContextManager[None]
         for tensor in on_gpus:
             tensor.record_stream(current[tensor.device])
         yield
-
-
-def can_coalesce(tensors: Sequence[Tensor]) -> bool:
-    """Whether the collectives take these counterparts of one tensor."""
-    return all(
-        x.is_cuda
-        and x.layout == torch.strided
-        and x.numel()
-        and (x.dtype.to_real() in COMMON_DTYPES and not x.is_conj())
-        for x in tensors
-    )
-
-
-def broadcast(rows: Rows) -> None:
-    """Copy the first row into the others."""
-    indices = [row[0].device.index for row in rows]
-    for bucket in _buckets(rows):
-        received = comm.broadcast_coalesced(bucket[0], indices, BUCKET_BYTES)
-        for targets, values in zip(bucket[1:], received[1:], strict=True):
-            torch._foreach_copy_(targets, values)
-
-
-def reduce(rows: Rows) -> None:
-    """Sum the rows into the first."""
-    destination = rows[0][0].device.index
-    for bucket in _buckets(rows):
-        sums = comm.reduce_add_coalesced(bucket, destination, BUCKET_BYTES)
-        # The sums are contiguous; copying keeps each target's own layout, such as channels_last.
-        torch._foreach_copy_(bucket[0], sums)
-
-
-def _buckets(rows: Rows) -> Iterator[list[list[Tensor]]]:
-    start = size = 0
-    for stop, tensor in enumerate(rows[0], start=1):
-        size += tensor.nbytes
-        if size >= BUCKET_BYTES or stop == len(rows[0]):
-            yield [[_as_real(tensor) for tensor in row[start:stop]] for row in rows]
-            start, size = stop, 0
-
-
-def _as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -13,6 +13,7 @@ from itertools import combinations
 
 import torch
 from torch import Tensor
+from torch.cuda import nccl
 
 from dpengine.errors import UsageError
 from dpengine.parallel.device import cuda
@@ -46,8 +47,8 @@ def can_use_nccl(gpus: tuple[torch.device, ...]) -> bool:
     if len(gpus) < 2 or any(gpu.type != "cuda" for gpu in gpus):
         return False
     known = _pattern()
-    rows = [[(known * (place == 0)).to(gpu)] for place, gpu in enumerate(gpus)]
-    if not cuda.has_nccl([row[0] for row in rows]):
+    sent = [(known * (place == 0)).to(gpu) for place, gpu in enumerate(gpus)]
+    if not (torch.distributed.is_nccl_available() and nccl.is_available(sent)):
         return False
     # Where a plain copy is corrupted, NCCL is likely to hang.
     pairs = [] if cuda.peer_copy_would_open_a_gpu() else combinations(gpus, 2)
@@ -55,10 +56,10 @@ def can_use_nccl(gpus: tuple[torch.device, ...]) -> bool:
         return False
 
     def round_trip() -> bool:
-        cuda.broadcast(rows)
-        cuda.reduce(rows)
-        # Reading every row also waits for every GPU, before the caller's streams reuse the memory.
-        total, *copies = [row[0].cpu() for row in rows]
+        nccl.broadcast(sent)
+        nccl.reduce(sent)
+        # Reading them all also waits for every GPU, before the caller's streams reuse the memory.
+        total, *copies = [tensor.cpu() for tensor in sent]
         return torch.equal(total, known * len(gpus)) and all(map(known.equal, copies))
 
     with _lock:

@@ -1,17 +1,19 @@
-"""Moving tensors between devices: one copy, one to many, many to one, and back to the host."""
+"""Copying and summing single tensors between devices, and reading values on the host."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import reduce as fold
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dpengine import _torch_compat as compat
 from dpengine.parallel.device import cuda, peers
 
-_Columns = dict[tuple[torch.device, ...], list[Sequence[Tensor]]]
-"""Counterparts of one tensor, grouped by the GPUs that they are on."""
+COMMON_DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
+"""Those that both NCCL and torch's kernels for lists of tensors take."""
+COMMON_DTYPES |= {torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -25,18 +27,60 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return cuda.pin(tensor, device).to(device, non_blocking=_may_skip_wait(device))
 
 
+def copy_into(target: Tensor, source: Tensor) -> None:
+    if source.device != target.device and not peers.can_copy(source.device, target.device):
+        source = to_device(source, target.device)
+    target.copy_(source, _may_skip_wait(target.device))
+
+
 @torch.no_grad()
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy tensors within their devices, in as few kernels as their dtypes allow."""
-    alike: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    alike: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for target, source in zip(targets, sources, strict=True):
-        alike[target.dtype].append((target, source))
-    for dtype, pairs in alike.items():
-        if dtype.to_real() in cuda.COMMON_DTYPES:
-            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+        own_targets, own_sources = alike[target.dtype]
+        own_targets.append(target)
+        own_sources.append(source)
+    for dtype, (own_targets, own_sources) in alike.items():
+        if dtype.to_real() in COMMON_DTYPES:
+            compat.foreach_copy_(own_targets, own_sources)
         else:
-            for target, source in pairs:
+            for target, source in zip(own_targets, own_sources, strict=True):
                 target.copy_(source)
+
+
+def sum_on(device: torch.device, addends: Sequence[Tensor]) -> Tensor | None:
+    """A differentiable sum, which is sparse if all addends are. No addends give None."""
+    dense_first = sorted(addends, key=lambda addend: addend.is_sparse)
+    return reduce(torch.add, (to_device(x, device) for x in dense_first)) if addends else None
+
+
+def read(values: Sequence[Any], via: torch.device) -> list[Any]:
+    """Bring values to the host with at most one wait, by joining them on `via` first.
+
+    0-d tensors become Python numbers, and other tensors CPU tensors. Anything else passes through.
+    """
+    results = list(values)
+    by_device: dict[torch.device, list[int]] = {}
+    for index, value in enumerate(values):
+        if isinstance(value, Tensor) and not value.is_cpu:
+            by_device.setdefault(value.device, []).append(index)
+    if by_device:
+        # As bytes, tensors of any dtypes join without losing a digit.
+        parts = [[as_bytes(values[index]) for index in own] for own in by_device.values()]
+        joined = torch.cat([to_device(torch.cat(own), via) for own in parts]).cpu()
+        order = [index for own in by_device.values() for index in own]
+        chunks = joined.split([len(part) for own in parts for part in own])
+        for index, chunk in zip(order, chunks, strict=True):
+            results[index] = chunk.clone().view(values[index].dtype).view(values[index].shape)
+    return [x.item() if isinstance(x, Tensor) and x.ndim == 0 else x for x in results]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().resolve_conj().resolve_neg().flatten()
+    if flat.stride() != (1,):
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)
 
 
 def _may_skip_wait(destination: torch.device) -> bool:
@@ -45,127 +89,3 @@ def _may_skip_wait(destination: torch.device) -> bool:
     On Apple's MPS the source could be freed first, and the host would read its own copy too early.
     """
     return destination.type == "cuda"
-
-
-class Broadcast:
-    """Copies each source into its targets, crossing to any one device once.
-
-    The routes are worked out here, so that repeating the copy every step costs little.
-    """
-
-    def __init__(self, sources: Sequence[Tensor], targets: Sequence[Sequence[Tensor]]) -> None:
-        self._coalesced: _Columns = defaultdict(list)
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        for source, its_targets in zip(sources, targets, strict=True):
-            first_on = {source.device: source}
-            for target in its_targets:
-                first_on.setdefault(target.device, target)
-            column = list(first_on.values())
-            if len(column) > 1 and _can_coalesce(column):
-                self._coalesced[tuple(first_on)].append(column)
-            else:
-                self._copies += [(target, source) for target in column[1:]]
-            self._copies += [
-                (target, first_on[target.device])
-                for target in its_targets
-                if target is not first_on[target.device]
-            ]
-
-    def run(self) -> None:
-        if not self._coalesced and not self._copies:
-            return
-        with torch.no_grad():
-            for columns in self._coalesced.values():
-                cuda.broadcast(list(zip(*columns, strict=True)))
-            for target, source in self._copies:
-                if source.device != target.device and not peers.can_copy(
-                    source.device, target.device
-                ):
-                    source = to_device(source, target.device)
-                target.copy_(source, _may_skip_wait(target.device))
-
-
-def reduce(
-    addends: Sequence[Sequence[Tensor | None]], destinations: Sequence[torch.device]
-) -> list[Tensor | None]:
-    """Sum each list of addends on its destination, overwriting them.
-
-    None adds nothing, and a list of only None sums to None: an optimizer leaves such a parameter
-    alone, whereas a zero gradient would let weight decay move it.
-    """
-    alike: dict[object, list[list[Tensor]]] = defaultdict(list)
-    sums: list[Tensor | None] = []
-    with torch.no_grad():
-        for its_addends, destination in zip(addends, destinations, strict=True):
-            column = [addend for addend in its_addends if addend is not None]
-            if not column:
-                sums.append(None)
-            elif any(addend.is_sparse for addend in column):
-                sums.append(fold(_add, (to_device(addend, destination) for addend in column)))
-            else:
-                column.sort(key=lambda addend: addend.device != destination)
-                column[0] = to_device(column[0], destination)
-                alike[tuple(addend.device for addend in column)].append(column)
-                sums.append(column[0])
-    for columns in alike.values():
-        add_rows(list(zip(*columns, strict=True)))
-    return sums
-
-
-@torch.no_grad()
-def add_rows(rows: cuda.Rows) -> None:
-    """Sum matching lists of dense tensors, each on one device, into the first. Overwrites them."""
-    on_device: dict[torch.device, list[Tensor]] = {}
-    for row in rows:
-        if (device := row[0].device) in on_device:
-            torch._foreach_add_(on_device[device], list(row))
-        else:
-            on_device[device] = list(row)
-    coalesced = []
-    for column in zip(*on_device.values(), strict=True) if len(on_device) > 1 else []:
-        if _can_coalesce(column):
-            coalesced.append(column)
-        else:
-            for addend in column[1:]:
-                column[0].add_(to_device(addend, column[0].device))
-    if coalesced:
-        cuda.reduce(list(zip(*coalesced, strict=True)))
-
-
-def _can_coalesce(column: Sequence[Tensor]) -> bool:
-    return cuda.can_coalesce(column) and peers.can_use_nccl(tuple(x.device for x in column))
-
-
-def _add(total: Tensor, addend: Tensor) -> Tensor:
-    if total.is_sparse and not addend.is_sparse:
-        return addend.add_(total)
-    return total.add_(addend)
-
-
-def read(values: Sequence[Any], via: torch.device) -> list[Any]:
-    """Bring values to the host with at most one wait, by joining them on `via` first.
-
-    0-d tensors become Python numbers, other tensors CPU tensors; anything else passes through.
-    """
-    if all(not isinstance(value, Tensor) or value.is_cpu for value in values):
-        return _as_numbers(values)
-    results = list(values)
-    remote = {
-        index: value.detach()
-        for index, value in enumerate(values)
-        if isinstance(value, Tensor) and not value.is_cpu
-    }
-    # As bytes, tensors of any dtypes join without losing a digit.
-    parts = [to_device(as_bytes(value), via) for value in remote.values()]
-    chunks = torch.cat(parts).cpu().split([len(part) for part in parts])
-    for (index, value), chunk in zip(remote.items(), chunks, strict=True):
-        results[index] = chunk.clone().view(value.dtype).view(value.shape)
-    return _as_numbers(results)
-
-
-def _as_numbers(values: Sequence[Any]) -> list[Any]:
-    return [x.item() if isinstance(x, Tensor) and x.ndim == 0 else x for x in values]
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)

@@ -17,7 +17,7 @@ from dpengine.parallel.threads.pool import ReplicaThreadPool
 from dpengine.parallel.threads.rendezvous import Rendezvous
 from dpengine.parallel.threads.serial import SerialPolicy, is_debugging
 
-# A call borrows a set of workers, so that nested and concurrent calls never wait for each other.
+# A call borrows a thread pool, so that nested and concurrent calls never wait for each other.
 _idle_pools: list[ReplicaThreadPool] = []
 
 
@@ -35,7 +35,8 @@ def parallel_apply(
     Each call has its device current (by default, that of its tensors or its module) and runs under
     the caller's grad mode and autocast.
 
-    A model's replicas take turns at its first call, and always if they draw from one generator.
+    A model's replicas run one at a time in its first call, and always if they share a generator
+    that they draw from.
     """
     if kwargs_tup is None:
         kwargs_tup = [{}] * len(inputs)
@@ -81,9 +82,10 @@ def _run(
         return pool.run(jobs, places, Rendezvous(len(jobs), is_debugging()))
     origin, function = origin_of(module), jobs[0].func
     behavior = origin.behavior[module.training, getattr(function, "__code__", type(function))]
-    turns = SerialPolicy(pool, places, behavior, forced=origin.hazard is not None)
-    results = turns.run(jobs)
-    if turns.raced:
+    policy = SerialPolicy(places, behavior, forced=origin.hazard is not None)
+    results = pool.run(jobs, places, rendezvous := policy.begin_pass(len(jobs)))
+    policy.end_pass(rendezvous)
+    if policy.raced:
         warnings.warn(
             "The replicas have begun to draw from a random generator that they share, so this one "
             "call can't be repeated or recomputed exactly. They take turns from now on.",

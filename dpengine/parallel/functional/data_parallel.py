@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from dpengine import _torch_compat as compat
 from dpengine.errors import InexactWarning, UsageError
 from dpengine.parallel.batch.join import Joiner
 from dpengine.parallel.batch.move import cloned, move
@@ -72,20 +73,21 @@ class DataParallel(nn.Module, Generic[M]):
         if has_lazy_layers(self.module):
             trials = (partial(_call, self.module, cloned(shard), devices[0]) for shard in shards)
             materialize(self.module, trials)
-        outputs = self._apply_replicas(shards, devices[: len(shards)])
+        outputs = self._apply_replicas(shards, devices)
         hold_samples = partial(torch_rules.hold_samples, shards, self.dim)
         joined = Joiner(target(self.output_device), self.dim, hold_samples).join(outputs)
         return in_batch_order(joined, shards)
 
     def _apply_replicas(self, shards: list[Shard], devices: Sequence[torch.device]) -> list[Any]:
-        replicas = replicate(self.module, devices)
+        # Idle devices get a replica too, so that every collective spans the same GPUs.
+        replicas = replicate(self.module, devices)[: len(shards)]
         is_plain = origin_of(self.module).hazard != COMPILED
         layers = layers_of(replicas) if is_plain else []
         is_first = not origin_of(self.module).behavior[self.module.training, _call.__code__].has_run
         exempt = {id(layer.master) for layer in layers}
         state = divergence.Divergence(replicas[0], exempt) if is_first else None
         with _kept_from(replicas[0], self.module), merging_statistics(layers):
-            arguments = list(zip(replicas, shards, devices, strict=True))
+            arguments = list(zip(replicas, shards, devices, strict=False))
             outputs = parallel_apply([_call] * len(shards), arguments, devices=devices)
         if state and len(replicas) > 1:
             flags = state.flags(replicas)
@@ -118,7 +120,7 @@ def _kept_from(replica: nn.Module, module: nn.Module) -> Iterator[None]:
         for copy, layer in zip(replica.modules(), module.modules(), strict=True)
         if not isinstance(layer, torch.jit.ScriptModule)
         for own, original, kinds in [
-            (copy._buffers, layer._buffers, Tensor),
+            (compat.own_buffers(copy), compat.own_buffers(layer), Tensor),
             (vars(copy), vars(layer), (int, float)),
         ]
     ]

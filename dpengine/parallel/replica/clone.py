@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
@@ -27,10 +27,10 @@ from dpengine.parallel.replica.module_graph import ModuleGraph
 
 
 class ModuleClone:
-    """A copy of a surveyed model, in which `tensors` stand in for the survey's tensors.
+    """A copy of a graph's model, in which `tensors` stand in for the graph's tensors.
 
     Whatever pointed at one of the model's private objects points at the copy's own, so ties,
-    aliases and bound methods survive. The module objects of an `earlier` mirror are reused.
+    aliases and bound methods survive. The module objects of an `earlier` clone are reused.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class ModuleClone:
                 self._give_own_class(shell)
         self.model: nn.Module = self.copy_of(graph.model)
         self.objects = list(self._copies.values())
+        self._originals = {id(shell): original for shell, original in shells}
 
     def copy_of(self, original: Any) -> Any:
         key = id(original)
@@ -60,6 +61,18 @@ class ModuleClone:
         if key not in self._copies:
             self._copies[key] = self._copy_immutable(original)
         return self._copies[key]
+
+    def original_of(self, copy: Any) -> Any:
+        """For one of the clone's containers or instances, the one that it was copied from."""
+        return self._originals[id(copy)]
+
+    def refill(self, originals: Iterable[Any]) -> None:
+        """Copy the contents of these containers and instances again. They hold no new objects."""
+        for original in originals:
+            shell = self._copies[id(original)]
+            if isinstance(shell, COLLECTIONS):
+                shell.clear()
+            self._fill(shell, original)
 
     def _fill(self, shell: Any, original: Any) -> None:
         own = self.copy_of

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpengine import _torch_compat as compat
 from dpengine.parallel.device.transfer import as_bytes, to_device
 
 
@@ -66,7 +67,8 @@ def describe(names: Sequence[str]) -> str:
 
 def _state(model: nn.Module, exempt: Container[int] = ()) -> Iterator[tuple[str, Any]]:
     for path, module in model.named_modules():
-        buffers = {} if id(module) in exempt else module._buffers
-        for name, value in (*module._parameters.items(), *buffers.items(), *vars(module).items()):
+        buffers = {} if id(module) in exempt else compat.own_buffers(module)
+        tables = (compat.own_parameters(module), buffers, vars(module))
+        for name, value in (item for table in tables for item in table.items()):
             if isinstance(value, int | float) or (isinstance(value, Tensor) and value.is_leaf):
                 yield f"{path}.{name}".removeprefix("."), value

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.jit import ScriptModule
 
+from dpengine import _torch_compat as compat
 from dpengine.parallel.replica.introspection import COLLECTIONS, REFERENCES, is_record, parts
 from dpengine.parallel.replica.module_graph import ModuleGraph
 
@@ -23,32 +24,17 @@ _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.Ra
 
 
 def hazard_in(graph: ModuleGraph) -> str | None:
-    """Why the replicas must take turns, if they must."""
+    """Why the replicas must run one at a time, if they must."""
     forwards = [getattr(type(module), "forward", None) for module in _python_modules(graph)]
-    if any(map(is_compiled, [*graph.private.values(), *forwards])):
+    if any(map(compat.is_compiled, [*graph.private.values(), *forwards])):
         return COMPILED
     if any(isinstance(value, _GENERATORS) for value in graph.shared):
         return OWN_GENERATOR
     for module in _python_modules(graph):
-        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+        for hook in compat.forward_hooks(module):
             if _reaches_outside(hook, graph):
                 return SHARED_BY_HOOKS
     return None
-
-
-def is_compiled(function: object) -> bool:
-    marks = vars(function) if isinstance(function, FunctionType) else {}
-    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
-
-
-def prepare_compiler() -> None:
-    """Call it on a thread that outlives those that will compile.
-
-    Without a GPU, older torches give the whole process a stand-in for CUDA that belongs to the
-    first thread to compile. Once that thread has ended, the next compilation crashes.
-    """
-    if torch.__version__ < "2.13" and not torch.cuda.is_available():
-        torch._C._ensureCUDADeviceGuardSet()
 
 
 def _python_modules(graph: ModuleGraph) -> list[nn.Module]:

@@ -20,9 +20,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from dpengine import _torch_compat as compat
 from dpengine.parallel.replica import scripted
 
 T = TypeVar("T")
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+"""The types that hold nothing and never change."""
 
 COLLECTIONS = (dict, list, set, deque)
 """The mutable containers."""
@@ -34,7 +38,7 @@ UNSET = object()
 """Stands for an empty slot or closure cell."""
 
 # A model may hold these for convenience, but what they hold is no part of it.
-_BYSTANDERS = (
+_NOT_PART_OF_A_MODEL = (
     logging.Logger,
     threading.Thread,
     torch.optim.Optimizer,
@@ -42,7 +46,7 @@ _BYSTANDERS = (
     torch.utils.data.DataLoader,
     torch.utils.data.Dataset,
 )
-_MACHINERY = ("dpengine.", "torch._dynamo.", "torch._inductor.")
+_FRAMEWORK_PACKAGES = ("dpengine.", *compat.COMPILER_PACKAGES)
 
 
 def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -66,8 +70,10 @@ def is_record(cls: type) -> bool:
         return True
     written_in_python = cls is not object and cls.__new__ is object.__new__
     owns_a_resource = hasattr(cls, "__del__")
-    is_bystander = issubclass(cls, _BYSTANDERS) or cls.__module__.startswith(_MACHINERY)
-    return written_in_python and not (owns_a_resource or is_bystander)
+    is_outside = issubclass(cls, _NOT_PART_OF_A_MODEL) or cls.__module__.startswith(
+        _FRAMEWORK_PACKAGES
+    )
+    return written_in_python and not (owns_a_resource or is_outside)
 
 
 def generated_members(cls: type) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from itertools import chain
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
+from dpengine import _torch_compat as compat
 from dpengine.parallel.replica.rollback import Rollback
 
 
@@ -18,8 +18,8 @@ def has_lazy_layers(model: nn.Module) -> bool:
 def materialize(model: nn.Module, calls: Iterable[Callable[[], object]]) -> None:
     """Make as many of these trial calls as it takes. They leave buffers as they were."""
     buffers = {name: buffer for name, buffer in model.named_buffers() if not is_lazy(buffer)}
-    backup = Rollback(buffers.values())
-    norms = [module for module in model.modules() if isinstance(module, _NormBase)]
+    rollback = Rollback(buffers.values())
+    norms = [module for module in model.modules() if isinstance(module, compat.NormBase)]
     modes = [norm.training for norm in norms]
     try:
         for norm in norms:  # a lazy one has no statistics yet that could be backed up
@@ -29,7 +29,7 @@ def materialize(model: nn.Module, calls: Iterable[Callable[[], object]]) -> None
                 with torch.no_grad():
                     call()
     finally:
-        backup.restore()
+        rollback.restore()
         for name, buffer in buffers.items():  # forward may have assigned another
             path, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(path), attribute, buffer)

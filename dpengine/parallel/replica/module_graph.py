@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpengine import _torch_compat as compat
 from dpengine.errors import UsageError
 from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.replica.introspection import (
+    ATOMS,
     COLLECTIONS,
     REFERENCES,
     generated_members,
@@ -19,8 +21,6 @@ from dpengine.parallel.replica.introspection import (
     parts,
 )
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_HOOK_TABLES = [name for name in vars(nn.Module()) if name.endswith("_hooks")]
 _SYNCHRONIZING = ("_thread", "threading", "queue", "_queue")
 
 # A larger container of plain values, such as a vocabulary, is too costly to watch every step.
@@ -74,7 +74,7 @@ class ModuleGraph:
         self._found[id(self.model)] = self.model
         for value in pending:
             if isinstance(value, nn.Module):
-                hook_tables.update(id(vars(value).get(name)) for name in _HOOK_TABLES)
+                hook_tables.update(id(vars(value).get(name)) for name in compat.HOOK_TABLES)
                 references += generated_members(type(value)).values()
             for part in self._link(value):
                 is_hook = id(value) in hook_tables and not isinstance(part, nn.Module)
@@ -97,7 +97,7 @@ class ModuleGraph:
                 ]
 
     def _link(self, holder: Any) -> list[Any]:
-        held = [part for part in parts(holder) if type(part) not in _ATOMS]
+        held = [part for part in parts(holder) if type(part) not in ATOMS]
         for part in held:
             self._holders[id(part)].append(id(holder))
         return held
@@ -146,4 +146,4 @@ def _is_standard(cls: type) -> bool:
 
 
 def _is_table(container: Any) -> bool:
-    return len(container) > _TABLE_LENGTH and _ATOMS.issuperset(map(type, parts(container)))
+    return len(container) > _TABLE_LENGTH and ATOMS.issuperset(map(type, parts(container)))

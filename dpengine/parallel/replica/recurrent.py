@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from dpengine import _torch_compat as compat
 from dpengine.parallel.forward_override import forwards_replaced
 
 _KERNELS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -67,11 +68,7 @@ class _LayerByLayer(TorchFunctionMode):
     def _in_one_block(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """Copies of one layer's weights, laid out as cuDNN wants those of a one-layer RNN."""
         copies, layer = [weight.clone() for weight in weights], copy.copy(self._rnn)
-        vars(layer).update(
-            num_layers=1,
-            input_size=weights[0].shape[1],
-            _flat_weights=copies,
-            _flat_weights_names=self._rnn._flat_weights_names[: len(copies)],
-        )
+        vars(layer).update(num_layers=1, input_size=weights[0].shape[1])
+        compat.set_rnn_weights(layer, copies)
         nn.RNNBase.flatten_parameters(layer)
         return copies

@@ -2,93 +2,115 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from itertools import chain, compress
+from itertools import compress
 from typing import Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from dpengine import _torch_compat as compat
 from dpengine.parallel.batchnorm.layers import Layer, layers_of
 from dpengine.parallel.device import peers
+from dpengine.parallel.device.group import DeviceGroup
 from dpengine.parallel.device.reducer import Reducer
-from dpengine.parallel.device.resolve import CPU
-from dpengine.parallel.functional.replicate import allocate
 from dpengine.parallel.replica.clone import ModuleClone
 from dpengine.parallel.replica.hazards import hazard_in
 from dpengine.parallel.replica.lazy import has_lazy_layers, materialize
 from dpengine.parallel.replica.module_graph import ModuleGraph
 from dpengine.parallel.replica.rollback import Rollback
 from dpengine.parallel.replica.structure_guard import StructureGuard
-from dpengine.parallel.threads import interpreter
+from dpengine.parallel.replica.tensor_copies import TensorCopies
 from dpengine.parallel.threads.pool import ReplicaThreadPool
 
-T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
 
-_LARGE_MODEL = 4_000_000
-_WORTH_A_THREAD = 32  # weights
+_LARGE_MODEL = 4_000_000  # parameters
 
 
 class Replicas(Generic[M]):
-    """A model on each device, with a thread each. Replica 0 is the master itself.
+    """A model on each device, each with its own thread.
 
-    Unlike those of `replicate`, the other replicas' weights are autograd leaves. Each can so run
-    a backward of its own, on its own thread, and keep its gradients until they are summed.
+    Replica 0 is the user's model, called the master. The others are its clones. Their weights are
+    autograd leaves, unlike those that `replicate` makes. So each replica can run a backward of its
+    own, and keep its gradients until the `reducer` sums them.
     """
 
     def __init__(self, master: M, devices: Sequence[torch.device]) -> None:
+        peers.check(devices)
         self.master = master
         self.devices = tuple(devices)
         self.pool = ReplicaThreadPool()
+        self._group = DeviceGroup(devices)
+        self.reducer = Reducer(self._group)
         self.modules = [master]
         self.tensors: list[Tensor] = []
         """All that the master holds."""
-        self.trainable: list[list[Tensor]] = []
-        """For each replica, its counterparts of the master's tensors that can have gradients."""
-        self.reducer = Reducer([[]])
         self.norms: list[Layer] = []
         self.rnns: list[nn.RNNBase] = []
         """Those of all replicas."""
         self.buffer_holders: list[nn.Module] = []
         self.hazard: str | None = None
-        self._clones: Sequence[ModuleClone | None] = [None] * (len(devices) - 1)
-        self._snapshot: StructureGuard | None = None
-        self._unchecked: dict[int, StructureGuard] = {}
-        """Of the other replicas, where they have run since they were last checked."""
-        self._copies_changed = self._has_many_weights = False
-        self._backup: Rollback | None = None
+        """Why the replicas must run one at a time, if they must."""
+        self._clones: Sequence[ModuleClone] = []
+        self._clone_guards: list[StructureGuard] = []
+        self._clones_are_checked = self._clones_are_current = True
+        self._copies: TensorCopies | None = None
+        self._guard: StructureGuard | None = None
+        self._standing_rollback: Rollback | None = None
+        self._rollbacks: list[Rollback] = []
+        self._trainable: list[bool] | None = None
         self._written: dict[int, Tensor] | None = None
-        self._last_cleared: list[Tensor] = []
-        peers.check(self.devices)
 
-    def refresh(self, trial_calls: Iterable[Callable[[], object]] = ()) -> None:
-        """Give every replica the master's present weights, buffers and settings.
+    def sync(self, trial_calls: Iterable[Callable[[], object]] = ()) -> None:
+        """Give every clone the master's present weights, buffers and settings.
 
         If the master has lazy layers, `trial_calls` of it are made first.
         """
+        self._rollbacks = []
         self.pool.wait()
-        self.check_copies()
-        if self._copies_changed or self._snapshot is None or not self._snapshot.is_current():
-            self._snapshot = self._backup = None
+        self.check_clones()
+        if not (self._clones_are_current and self._guard and self._guard.is_current()):
             # Training can't use tensors that an evaluation made in inference mode.
             with torch.inference_mode(False):
-                if has_lazy_layers(self.master):
-                    materialize(self.master, trial_calls)
-                self._rebuild()
-        for alias, original in self._aliases:
-            alias.data = original  # `original.data = ...` may have given it new storage
-        self._broadcast.run()
-        self._unchecked = dict(enumerate(self._copies, start=1))
+                if not self._update_in_place():
+                    self._rebuild(trial_calls)
+            self._clones_are_current = True
+        if self._clones and self._copies:
+            self._copies.refresh(self._group)
+            self._clones_are_checked = False
 
-    def check_copies(self, part: slice = slice(None)) -> None:
-        """Notice what running has changed in the other replicas, for the next `refresh` to undo.
+    def check_clones(self) -> None:
+        """Notice whether running has changed the clones, for the next `sync` to undo.
 
         Done while the devices are still busy, this costs a step nothing.
         """
-        for index in range(len(self.devices))[part]:
-            if (snapshot := self._unchecked.pop(index, None)) and not snapshot.is_current():
-                self._copies_changed = True
+        if not self._clones_are_checked:
+            self._clones_are_current &= all(guard.is_current() for guard in self._clone_guards)
+            self._clones_are_checked = True
+
+    def save_for_rollback(self) -> None:
+        """Copy the master's tensors that forward may write."""
+        if self._standing_rollback:
+            self._standing_rollback.save()
+        else:
+            written = self._written or {}
+            own = [x for x in self.tensors if not isinstance(x, nn.Parameter) or id(x) in written]
+            self._standing_rollback = Rollback(own, self._guard)
+        self._rollbacks = [self._standing_rollback]
+
+    def also_save(self, tensors: Iterable[Tensor]) -> Rollback:
+        """Copy more tensors, for this step only."""
+        self._rollbacks.append(Rollback(tensors))
+        return self._rollbacks[-1]
+
+    def roll_back(self, settings_too: bool = False) -> None:
+        """Put the master back as it was saved."""
+        for rollback in self._rollbacks:
+            rollback.restore(settings_too)
+
+    def commit(self) -> None:
+        """Keep the master as it is, and let go of this step's copies."""
+        self._rollbacks = []
 
     def training(self) -> AbstractContextManager[None]:
         """Around many steps. A small model's update gains less from all cores than they cost."""
@@ -96,103 +118,84 @@ class Replicas(Generic[M]):
         is_small = sum(weight.numel() for weight in weights) < _LARGE_MODEL
         return self.pool.caller_as_first(self.devices) if is_small else nullcontext()
 
-    def share(self, job: Callable[[slice], T]) -> list[T]:
-        """A `Share` for work on each weight. CPU replicas that hold the cores take part in it."""
-        if not self.shares_work:
-            return [job(slice(None))]
-        count = len(self.devices)
-        jobs = [partial(job, slice(index, None, count)) for index in range(count)]
-        return self.pool.run(jobs, self.devices)
-
-    @property
-    def shares_work(self) -> bool:
-        # Most of such work is Python's, which the lock would have them do in turn.
-        is_possible = self._has_many_weights and self.pool.caller_is_first
-        return is_possible and not interpreter.is_locked()
-
-    def keep_apart(self, written: Iterable[Tensor]) -> None:
-        """Name weights that forward writes. From the first call on, the others are shared.
+    def mark_as_written(self, weights: Iterable[Tensor]) -> None:
+        """Name the weights that forward writes. From the first call on, the others are shared.
 
         Replicas on the master's device would race on a shared weight that they write.
         """
-        known = (self._written or {}) | {id(weight): weight for weight in written}
+        known = (self._written or {}) | {id(weight): weight for weight in weights}
         if self._written is None or len(known) > len(self._written):
-            self._written = known
+            self._written, self._standing_rollback = known, None
             if self.devices[0] in self.devices[1:]:
-                self._snapshot = None
+                self._guard = None
 
     def shares(self, tensor: Tensor) -> bool:
         """Whether replicas on this tensor's device use its storage, and not a copy."""
         is_read_only = self._written is not None and id(tensor) not in self._written
         return is_read_only and isinstance(tensor, nn.Parameter)
 
-    def begin_step(self) -> None:
-        """Clear the master's gradients, and back up what forward may write."""
-        # A weight that has since been frozen or removed must lose its old gradient too.
-        stale = [] if self._last_cleared is self.tensors else self._last_cleared
-        for tensor in chain(stale, self.tensors):
-            tensor.grad = None
-        self._last_cleared = self.tensors
-        if self._backup:
-            self._backup.take()
-        else:
-            written = self._written or {}
-            self._backup = Rollback(
-                x for x in self.tensors if not isinstance(x, nn.Parameter) or id(x) in written
-            )
+    def _update_in_place(self) -> bool:
+        """Return whether copying settings and `requires_grad` was enough to update the clones."""
+        if not self._guard or (settings := self._guard.changed_objects(True)) is None:
+            return False
+        for clone, guard in zip(self._clones, self._clone_guards, strict=True):
+            if (own := guard.changed_objects(False)) is None:
+                return False
+            clone.refill([*settings, *map(clone.original_of, own)])
+        self._bind_gradients()
+        for guard in (self._guard, *self._clone_guards):
+            guard.save()
+        return True
 
-    def undo_step(self, settings_too: bool = False) -> None:
-        """Put back the master's tensors as they were at `begin_step`."""
-        if self._snapshot:
-            self._snapshot.restore(tensors_only=not settings_too)
-        if self._backup:
-            self._backup.restore()
-
-    def _rebuild(self) -> None:
+    def _rebuild(self, trial_calls: Iterable[Callable[[], object]]) -> None:
+        self._guard = self._standing_rollback = None
+        if has_lazy_layers(self.master):
+            materialize(self.master, trial_calls)
         graph = ModuleGraph(self.master)
-        rows, self._broadcast = allocate(
-            graph, self.devices[1:], lambda x, _: self.shares(x), _as_leaf
-        )
-        clones = [
-            ModuleClone(graph, row, earlier)
-            for row, earlier in zip(rows, self._clones, strict=True)
-        ]
-        self._clones = clones
         self.tensors = graph.tensors
-        self.modules = [self.master, *(cast(M, clone.model) for clone in clones)]
-        # Frozen weights too, since a step may thaw them.
-        may_train = [x.requires_grad or isinstance(x, nn.Parameter) for x in graph.tensors]
-        self.trainable = [list(compress(row, may_train)) for row in [graph.tensors, *rows]]
-        self.reducer = Reducer(self.trainable)
-        on_cpu = len(self.devices) > 1 and set(self.devices) == {CPU}
-        weights_each = len(graph.tensors) / len(self.devices)
-        self._has_many_weights = on_cpu and weights_each >= _WORTH_A_THREAD
-        in_lists = [[x, *(clone.copy_of(x) for clone in clones)] for x in graph.modules]
-        self.norms = layers_of(self.modules, in_lists)
-        self.buffer_holders = [x for x in self.master.modules() if x._buffers]
-        self.hazard = hazard_in(graph)
-        self._aliases = [
-            (tensor, original)
-            for row in rows
-            for tensor, original in zip(row, graph.tensors, strict=True)
-            if tensor.device == original.device and self.shares(original)
+        self._copies = TensorCopies(
+            graph, self.devices[1:], lambda x, _: self.shares(x), _as_leaf, self._copies
+        )
+        earlier: Sequence[ModuleClone | None] = self._clones or [None] * len(self._copies.rows)
+        self._clones = clones = [
+            ModuleClone(graph, row, old)
+            for row, old in zip(self._copies.rows, earlier, strict=True)
         ]
-        copies = [value for clone in clones for value in clone.objects]
-        rnns = [value for value in copies if isinstance(value, nn.RNNBase)]
-        for rnn in rnns:
-            rnn.flatten_parameters()  # cuDNN wants them in one block
-        self.rnns = [*(x for x in graph.modules if isinstance(x, nn.RNNBase)), *rnns]
-        self._copies = [StructureGuard(clone.objects) for clone in clones]
-        self._copies_changed = False
-        self._snapshot = StructureGuard(graph.private.values())
+        self.modules = [self.master, *(cast(M, clone.model) for clone in clones)]
+        every_module = [[x, *(clone.copy_of(x) for clone in clones)] for x in graph.modules]
+        self.norms = layers_of(self.modules, every_module)
+        self.rnns = [x for copies in every_module for x in copies if isinstance(x, nn.RNNBase)]
+        for rnn in self.rnns:
+            if id(rnn) not in graph.private:
+                rnn.flatten_parameters()  # cuDNN wants them in one block
+        self.buffer_holders = [x for x in self.master.modules() if compat.own_buffers(x)]
+        self.hazard = hazard_in(graph)
+        self._trainable = None
+        self._bind_gradients()
+        self._clone_guards = [StructureGuard(clone.objects) for clone in clones]
+        self._guard = StructureGuard(graph.private.values())
+
+    def _bind_gradients(self) -> None:
+        assert self._copies is not None
+        trainable = [tensor.requires_grad for tensor in self.tensors]
+        for row in self._copies.rows:
+            for copy, requires_grad in zip(row, trainable, strict=True):
+                if copy.requires_grad != requires_grad:
+                    copy.requires_grad_(requires_grad)
+        if trainable != self._trainable:
+            self._trainable = trainable
+            # Frozen weights too, since a step may unfreeze them.
+            may_train = [x.requires_grad or isinstance(x, nn.Parameter) for x in self.tensors]
+            rows = [self.tensors, *self._copies.rows]
+            self.reducer.bind([list(compress(row, may_train)) for row in rows])
 
 
 def _as_leaf(tensor: Tensor, original: Tensor) -> Tensor:
     if not isinstance(original, nn.Parameter):
         return tensor.requires_grad_(original.requires_grad)
     if issubclass(type(original), nn.Parameter) and type(tensor) is Tensor:
-        parameter = Tensor._make_subclass(type(original), tensor, original.requires_grad)
+        parameter = compat.make_subclass(type(original), tensor, original.requires_grad)
     else:
         parameter = nn.Parameter(tensor, original.requires_grad)
     vars(parameter).update(vars(original) | vars(parameter))  # tags that libraries put on weights
-    return parameter
+    return cast(Tensor, parameter)

@@ -23,9 +23,6 @@ from dpengine.parallel.threads.thread_state import ThreadState
 
 T = TypeVar("T")
 
-Share = Callable[[Callable[[slice], Any]], list[Any]]
-"""Calls a job with slices that together cover any list, perhaps side by side. Lists the results."""
-
 _dismissed: list[threading.Thread] = []
 _set_cores = attrgetter("set_cores")
 
@@ -44,7 +41,7 @@ class ReplicaThreadPool:
         self._handed_out: list[_Task] = []
         self._cores: int | None = None
         self.rendezvous: Rendezvous | None = None
-        """The one at work."""
+        """That of the jobs which are running now."""
         self.passes = 0
         """How often `run` has been called."""
         self.seconds: dict[int, float] = defaultdict(float)
@@ -63,8 +60,8 @@ class ReplicaThreadPool:
     ) -> list[T]:
         """The jobs' results, or the first job's error once every job has ended.
 
-        Devices beyond the last job stay idle, and keep their share of the cores. Jobs that take
-        turns may have `all_cores`.
+        Devices beyond the last job stay idle, and keep their share of the cores. Jobs that run
+        one at a time may have `all_cores`.
         """
         threads, rendezvous = torch.get_num_threads(), rendezvous or Rendezvous(len(jobs))
         cores = self._cores or threads
@@ -111,10 +108,6 @@ class ReplicaThreadPool:
             self._cores = None
             if torch.get_num_threads() != cores:
                 torch.set_num_threads(cores)
-
-    @property
-    def caller_is_first(self) -> bool:
-        return self._cores is not None
 
     def wait(self) -> None:
         """Until every job has ended. Outside `run`, only an `Abort` can have left any."""
@@ -180,8 +173,8 @@ class _Task:
         clock = float if self.rendezvous.is_serial else time.thread_time  # that is a system call
         try:
             started = clock()
-            with current_device(self.device, *self._devices):
-                self.result = self.rendezvous.serve(self.index, self.job)
+            with current_device(self.device, *self._devices), self.rendezvous.member(self.index):
+                self.result = self.job()
             self.core_seconds = clock() - started
         except Abandoned:
             pass

@@ -1,10 +1,11 @@
-"""Who among the replicas' threads may run, and who waits for whom."""
+"""Which replicas' threads may run, and how they exchange values without a deadlock."""
 
 import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from traceback import format_stack, walk_stack
 from types import FrameType
@@ -13,9 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 T = TypeVar("T")
 
 Choice = Callable[[Mapping[Any, Mapping[int, Any]]], Any]
-"""Picks the key of the meeting to hold first, given what each job has brought to each."""
+"""Picks the key of the collective to complete first, given each job's value for each."""
 
-_PATIENCE_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _WAITS_FOR_A_THREAD = {
     method.__code__ for method in (threading.Barrier.wait, threading.Event.wait, queue.Queue.get)
 }
@@ -26,27 +27,27 @@ class Abandoned(BaseException):
     """Unwinds a job that would wait for one that has failed."""
 
 
-class Seat(NamedTuple):
+class Member(NamedTuple):
     rendezvous: "Rendezvous"
     replica: int
 
 
-def seat() -> Seat | None:
-    """Where the calling thread's job sits, if it runs one."""
-    return getattr(_this_thread, "seat", None)
+def current_member() -> Member | None:
+    """The calling thread's place in a rendezvous, if it is running a replica's job."""
+    return getattr(_this_thread, "member", None)
 
 
-class _Meeting:
+class _Collective:
     def __init__(self) -> None:
         self.contributions: dict[int, Any] = {}
         self.outcome: list[Any] = []
 
 
 class Rendezvous:
-    """The jobs of one hand-out. They run side by side, or `in_turns` from the lowest number.
+    """The jobs of one pass. They run side by side, or if `is_serial` from the lowest number on.
 
-    Jobs can meet to exchange values. A meeting never waits for a particular job: it is held, with
-    whoever has come, once no job can go on. So idle, finished and failed jobs block nobody.
+    Jobs can exchange values in collectives. A collective completes when every job has either
+    reached one or finished, with the jobs that came to it. So it cannot deadlock.
     """
 
     def __init__(
@@ -55,52 +56,54 @@ class Rendezvous:
         is_serial: bool = False,
         on_turn: Callable[[int], None] = lambda index: None,
         choose: Choice = min,
-        impatient: bool = False,
+        may_go_parallel: bool = False,
         timeout: float | None = None,
     ) -> None:
-        """An `impatient` crew gives up turns if a job seems to wait for another by itself.
+        """With `may_go_parallel`, serial jobs are all released if one seems to wait for another.
 
-        Meetings wait `timeout` seconds at most.
+        A job waits in a collective for `timeout` seconds at most.
         """
         self._timeout = timeout
         self.is_serial = is_serial
         self._on_turn = on_turn
         self._choose = choose
-        self._patience = _PATIENCE_SECONDS if impatient else None
+        self._poll_seconds = _POLL_SECONDS if may_go_parallel else None
         self._changed = threading.Condition()
         self._ready = set(range(size))
         self._running: set[int] = set()
-        self._meetings: dict[Any, _Meeting] = {}
+        self._collectives: dict[Any, _Collective] = {}
         self._threads: dict[int, int] = {}
         self._abandoned = False
         self.seconds = [0.0] * size
         """Once the jobs have ended: for how long each ran, without its waits."""
         self._admit()
 
-    def serve(self, index: int, job: Callable[[], T]) -> T:
-        """Run a job on the calling thread. If it fails, the caller must `abandon` the crew."""
-        outer, _this_thread.seat = seat(), Seat(self, index)
+    @contextmanager
+    def member(self, index: int) -> Iterator[None]:
+        """Around a job, on its thread. If the job fails, the caller must call `abandon`."""
+        outer, _this_thread.member = current_member(), Member(self, index)
         try:
             with self._changed:
                 self._threads[index] = threading.get_ident()
                 self._await_turn(index)
-            result = job()
+            yield
             with self._changed:
-                self._step_aside(index)
-            return result
+                self._pause(index)
         finally:
-            _this_thread.seat = outer
+            _this_thread.member = outer
 
-    def meet(self, index: int, key: Any, value: Any, combine: Callable[[dict[int, Any]], T]) -> T:
+    def exchange(
+        self, index: int, key: Any, value: Any, combine: Callable[[dict[int, Any]], T]
+    ) -> T:
         """Hand in a value. All who come with this key get one `combine` of the values by job."""
         with self._changed:
-            meeting = self._meetings.setdefault(key, _Meeting())
-            meeting.contributions[index] = value
-            self._step_aside(index)
+            collective = self._collectives.setdefault(key, _Collective())
+            collective.contributions[index] = value
+            self._pause(index)
             self._await_turn(index, self._timeout)
-            if not meeting.outcome:
-                meeting.outcome.append(combine(dict(sorted(meeting.contributions.items()))))
-            outcome: T = meeting.outcome[0]
+            if not collective.outcome:
+                collective.outcome.append(combine(dict(sorted(collective.contributions.items()))))
+            outcome: T = collective.outcome[0]
             return outcome
 
     def stacks(self) -> dict[int, str]:
@@ -113,12 +116,14 @@ class Rendezvous:
             self._abandoned = True
             self._changed.notify_all()
 
-    def _step_aside(self, index: int) -> None:
+    def _pause(self, index: int) -> None:
         self._running.remove(index)
         self.seconds[index] += time.perf_counter()
-        if self._meetings and not self._running and not self._ready:
-            waiting = {key: meeting.contributions for key, meeting in self._meetings.items()}
-            self._ready = set(self._meetings.pop(self._choose(waiting)).contributions)
+        if self._collectives and not self._running and not self._ready:
+            waiting = {
+                key: collective.contributions for key, collective in self._collectives.items()
+            }
+            self._ready = set(self._collectives.pop(self._choose(waiting)).contributions)
         if self._admit():
             self._changed.notify_all()
 
@@ -133,20 +138,20 @@ class Rendezvous:
         return True
 
     def _await_turn(self, index: int, timeout: float | None = None) -> None:
-        waited = 0.0  # in naps, since the clock also runs while the process is suspended
+        waited = 0.0  # counted, since the clock also runs while the process is suspended
         while index not in self._running and not self._abandoned:
-            nap = self._patience or (timeout and timeout / 10)
-            if self._changed.wait(nap) or not nap:
+            interval = self._poll_seconds or (timeout and timeout / 10)
+            if self._changed.wait(interval) or not interval:
                 continue
-            waited += nap
+            waited += interval
             if timeout and waited >= timeout:
                 stacks = "".join(self.stacks().values())
                 raise TimeoutError(
                     f"Replica {index} waited {timeout:g} s at a synced layer for a replica that "
                     f"is stuck here, perhaps on a lock that the waiting one holds:\n{stacks}"
                 )
-            if self._patience and self._runner_waits_for_a_thread():
-                self.is_serial, self._patience = False, None
+            if self._poll_seconds and self._runner_waits_for_a_thread():
+                self.is_serial, self._poll_seconds = False, None
                 self._admit()
                 self._changed.notify_all()
         if self._abandoned:
@@ -165,25 +170,28 @@ class Rendezvous:
 
 
 class SoloRendezvous(Rendezvous):
-    """A crew of one, which needs no locks: it always has the turn, and meets only itself."""
+    """The rendezvous of a single job, which needs no locks."""
 
     def __init__(self, on_turn: Callable[[int], None]) -> None:
         self.is_serial, self._on_turn = True, on_turn
         self._running, self._threads = set(), {}
         self.seconds = [0.0]
 
-    def serve(self, index: int, job: Callable[[], T]) -> T:
-        outer, _this_thread.seat = seat(), Seat(self, index)
+    @contextmanager
+    def member(self, index: int) -> Iterator[None]:
+        outer, _this_thread.member = current_member(), Member(self, index)
         self._running, self._threads = {index}, {index: threading.get_ident()}
         started = time.perf_counter()
         try:
             self._on_turn(index)
-            return job()
+            yield
         finally:
-            _this_thread.seat, self._running = outer, set()
+            _this_thread.member, self._running = outer, set()
             self.seconds[index] = time.perf_counter() - started
 
-    def meet(self, index: int, key: Any, value: Any, combine: Callable[[dict[int, Any]], T]) -> T:
+    def exchange(
+        self, index: int, key: Any, value: Any, combine: Callable[[dict[int, Any]], T]
+    ) -> T:
         return combine({index: value})
 
     def stacks(self) -> dict[int, str]:

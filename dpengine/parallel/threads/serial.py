@@ -1,28 +1,24 @@
-"""Whether replicas run side by side or in turns, and whose random numbers each one draws."""
+"""Whether replicas run side by side or one at a time, and which random numbers each draws."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
-from typing import TypeVar
 
 import torch
 
 from dpengine.parallel.threads.generators import Generators, States, same_states
-from dpengine.parallel.threads.pool import ReplicaThreadPool
 from dpengine.parallel.threads.rendezvous import Choice, Rendezvous, SoloRendezvous
 from dpengine.parallel.world import RaisedOnAllRanks
 
-T = TypeVar("T")
-
-MEETING_TIMEOUT_SECONDS = 600.0
+RENDEZVOUS_TIMEOUT_SECONDS = 600.0
 
 _debugging = ContextVar("one_at_a_time", default=False)
 
 
 @contextmanager
 def one_at_a_time() -> Iterator[None]:
-    """Inside, replicas take turns: for a debugger, or for code that isn't thread-safe."""
+    """Inside, replicas run one at a time: for a debugger, or for code that isn't thread-safe."""
     token = _debugging.set(True)
     try:
         yield
@@ -49,10 +45,10 @@ class ObservedBehavior:
 
 
 class SerialPolicy:
-    """Runs the jobs of one round, such as its forward and then its backward passes.
+    """Decides how the jobs of one round run, in its forward and then in its backward pass.
 
-    They take turns the first time, which spares libraries' first-call set-up a race, and for good
-    once they have drawn from a shared generator. Otherwise those generators are only watched.
+    The first time, they run one at a time, because libraries set things up in their first call.
+    They also do so from the moment that they have drawn from a generator that they share.
 
     With `seeds`, shard i draws a stream of its own on whichever device it is, and the caller's
     generators are left as they were. That takes `with`.
@@ -60,16 +56,13 @@ class SerialPolicy:
 
     def __init__(
         self,
-        pool: ReplicaThreadPool,
         devices: Sequence[torch.device],
         behavior: ObservedBehavior,
         seeds: Sequence[int] = (),
         *,
         forced: bool = False,
-        all_cores: bool = False,
     ) -> None:
-        self._pool, self._devices, self._behavior, self._seeds = pool, devices, behavior, seeds
-        self._all_cores = all_cores
+        self._devices, self._behavior, self._seeds = devices, behavior, seeds
         self._required = forced or behavior.draws or len(seeds) == 1 or is_debugging()
         self._is_serial = self._required or not behavior.has_run
         self._shared, self._own = _generators_of(tuple(devices))
@@ -94,22 +87,23 @@ class SerialPolicy:
         for own, states in self._borrowed:
             own.restore(states)
 
-    def run(self, jobs: Sequence[Callable[[], T]], choose: Choice | None = None) -> list[T]:
+    def begin_pass(self, jobs: int, choose: Choice | None = None) -> Rendezvous:
+        """Return the rendezvous for the thread pool to run the jobs under."""
         if len(self._devices) == 1 and not choose:
-            rendezvous: Rendezvous = SoloRendezvous(self._hand_over)
-        else:
-            impatient = self._is_serial and not self._required
-            timeout = None if is_debugging() else MEETING_TIMEOUT_SECONDS
-            rendezvous = Rendezvous(
-                len(jobs), self._is_serial, self._hand_over, choose or min, impatient, timeout
-            )
-        results = self._pool.run(jobs, self._devices, rendezvous, self._all_cores)
+            return SoloRendezvous(self._hand_over)
+        may_go_parallel = self._is_serial and not self._required
+        timeout = None if is_debugging() else RENDEZVOUS_TIMEOUT_SECONDS
+        return Rendezvous(
+            jobs, self._is_serial, self._hand_over, choose or min, may_go_parallel, timeout
+        )
+
+    def end_pass(self, rendezvous: Rendezvous) -> None:
+        """Learn from a pass that has succeeded."""
         if self._watching:
             self._inspect()
             self.raced = self._behavior.draws and not rendezvous.is_serial
         self._is_serial = rendezvous.is_serial
         self._behavior.has_run = True
-        return results
 
     def _hand_over(self, index: int) -> None:
         """Load the shared generators with this shard's stream."""

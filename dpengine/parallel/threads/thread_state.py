@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import overrides
-from torch.utils import _python_dispatch as dispatch
 
+from dpengine import _torch_compat as compat
 from dpengine.parallel.device.current import Streams
 
 
@@ -21,9 +20,9 @@ class ThreadState:
             for kind in {"cpu", *(device.type for device in devices)}
             if torch.is_autocast_enabled(kind)
         }
-        self._saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-        self._function_modes = overrides._get_current_function_mode_stack()  # the default device
-        self._dispatch_modes = dispatch._get_current_dispatch_mode_stack()
+        self._multithreading = torch.autograd.is_multithreading_enabled()
+        self._saved_tensor_hooks = compat.saved_tensor_hooks()
+        self._modes = compat.current_modes()
         # Of every device, because a copy between two is ordered by the current stream of both.
         self._streams = Streams(devices)
 
@@ -34,16 +33,13 @@ class ThreadState:
             if self._inference:
                 stack.enter_context(torch.inference_mode())
             stack.enter_context(torch.set_grad_enabled(self._grad))
+            stack.enter_context(torch.autograd.set_multithreading_enabled(self._multithreading))
             for kind, dtype in self._autocast.items():
                 # Threads would share the cache of cast weights, and clear it for each other.
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             if self._saved_tensor_hooks:
                 hooks = torch.autograd.graph.saved_tensors_hooks(*self._saved_tensor_hooks)
                 stack.enter_context(hooks)
-            for mode in self._function_modes:
-                overrides._push_mode(mode)
-                stack.callback(overrides._pop_mode)
-            for mode in self._dispatch_modes:
-                dispatch._push_mode(mode)
-                stack.callback(dispatch._pop_mode, getattr(mode, "_dispatch_key", None))
+            if any(self._modes):
+                stack.enter_context(compat.pushed_modes(*self._modes))
             yield

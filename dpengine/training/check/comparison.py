@@ -18,15 +18,16 @@ from dpengine.parallel.replica.replicas import Replicas
 from dpengine.parallel.replica.rollback import Rollback
 from dpengine.parallel.replica.structure_guard import StructureGuard
 from dpengine.parallel.threads.generators import Generators
-from dpengine.training.accumulation import Request
 from dpengine.training.check import diagnosis, reference
 from dpengine.training.check.report import CheckReport
 from dpengine.training.data.loaders import is_one_shot, own_generators_kept
-from dpengine.training.finite import size_of
+from dpengine.training.guards import guards_for
+from dpengine.training.optim.norm import norm_of
 from dpengine.training.optim.precision import Precision
 from dpengine.training.run import Run
 from dpengine.training.runner import ReplicaRunner
-from dpengine.training.step import Gradients, Outcome
+from dpengine.training.step import TrainStep
+from dpengine.training.step_types import StepOptions, StepResult
 
 _ROUNDS = 2
 
@@ -49,7 +50,7 @@ def check(run: Run, loader: Iterable[Any]) -> CheckReport:
             "check would give the lazy layers their weights. Call the model once first."
         )
     comparison, generators = _Comparison(run), Generators(run.runner.replicas.devices)
-    per_round = 1 if run.runner.split else len(run.runner.replicas.devices)
+    per_round = 1 if run.runner.sharder.split else len(run.runner.replicas.devices)
     with (
         _undone(run.learner),
         generators.borrowed(),
@@ -72,10 +73,13 @@ class _Comparison:
         devices = run.runner.replicas.devices
         # Replicas of its own, so that the run learns nothing from this. Autocast would blur it.
         replicas = Replicas(run.learner, devices)
-        self._runner = ReplicaRunner(replicas, run.runner.split, Precision(), run.runner.sync_bn)
-        self._gradients = Gradients(self._runner, run.training_step)
+        self._runner = ReplicaRunner(
+            replicas, run.runner.sharder.split, Precision(), run.runner.sync_bn.all_layers
+        )
+        guards = guards_for(self._runner, run.step_function, run.optimization, quiet=True)
+        self._step = TrainStep(self._runner, run.step_function, guards)
         self._report = CheckReport(list(map(str, devices)))
-        self._outcomes: list[Outcome] = []
+        self._results: list[StepResult] = []
         self._reached: set[str] = set()
         self._trainable = {name: x for name, x in run.learner.named_parameters() if x.requires_grad}
         self._tolerance = max(
@@ -85,13 +89,13 @@ class _Comparison:
         self._noise = 0.0  # the largest that has explained a difference
 
     def add_round(self, batches: Sequence[Any]) -> None:
-        outcome, grads = self._in_parallel(batches)
-        self._outcomes.append(outcome)
+        result, grads = self._in_parallel(batches)
+        self._results.append(result)
         self._reached |= grads.keys()
-        if outcome.not_finite or not outcome.counted:
+        if not result.is_usable:
             return
         try:
-            drew = self._compare_in_sequence(batches, outcome.rounds[0], grads)
+            drew = self._compare_in_sequence(batches, result.rounds[0], grads)
             self._compare_as_one_batch(batches, None if drew else grads)
         except torch.OutOfMemoryError:
             self._note("One device has too little memory for a round. Try with smaller batches.")
@@ -105,14 +109,16 @@ class _Comparison:
                 "device, so the noise is too large to tell whether a difference of this size is a "
                 "fault. For a sharper check, use float64 for the model and its inputs."
             )
-        findings = diagnosis.Findings(self._report, self._outcomes, unreached, *differs)
+        findings = diagnosis.Findings(self._report, self._results, unreached, *differs)
         self._report.problems = dict(findings.problems(self._runner, self._run.batches_per_step))
         return self._report
 
     def _compare_in_sequence(
         self, batches: Sequence[Any], shards: list[Shard], grads: Grads
     ) -> bool:
-        synced = [x.master for x in self._runner.replicas.norms if self._runner.is_synced(x)]
+        synced = [
+            x.master for x in self._runner.replicas.norms if self._runner.sync_bn.is_synced(x)
+        ]
         is_mixed = len({device.type for device in self._runner.replicas.devices}) > 1
         with _undone(self._learner), ExitStack() as stack:
             if synced and len(shards) > 1:  # one device can't sync batches that come in sequence
@@ -180,10 +186,10 @@ class _Comparison:
                 return True
         return False
 
-    def _in_parallel(self, batches: Sequence[Any]) -> tuple[Outcome, Grads]:
+    def _in_parallel(self, batches: Sequence[Any]) -> tuple[StepResult, Grads]:
         with _undone(self._learner):
-            outcome = self._gradients.compute(batches, Request((self._run.seed, 0)))
-            return outcome, self._grads()
+            result = self._step(batches, StepOptions((self._run.seed, 0)))
+            return result, self._grads()
 
     def _alone(self, shards: Sequence[Shard]) -> tuple[bool, Grads]:
         run, device = self._run, self._runner.replicas.devices[0]
@@ -191,7 +197,7 @@ class _Comparison:
             self._learner.zero_grad()
             shards = cloned(shards)
             drew = reference.backward_alone(
-                run.learner, run.training_step, shards, device, (run.seed, 0)
+                run.learner, run.step_function, shards, device, (run.seed, 0)
             )
             return drew, self._grads()
 
@@ -209,7 +215,7 @@ def _difference(grads: Grads, expected: Grads) -> float:
         for name in grads
     ]
     gaps += [expected[name] for name in expected if name not in grads]
-    gap, size = (float(size_of(each)) for each in (gaps, expected.values()))
+    gap, size = (float(norm_of(each)) for each in (gaps, expected.values()))
     ratio = gap / size if size else math.inf * gap if gap else 0.0
     return math.inf if math.isnan(ratio) else ratio
 
@@ -217,12 +223,11 @@ def _difference(grads: Grads, expected: Grads) -> float:
 @contextmanager
 def _undone(model: nn.Module) -> Iterator[None]:
     graph = ModuleGraph(model)
-    snapshot, backup = StructureGuard(graph.private.values()), Rollback(graph.tensors)
+    rollback = Rollback(graph.tensors, StructureGuard(graph.private.values()))
     grads = [(tensor, tensor.grad) for tensor in graph.tensors if tensor.is_leaf]
     try:
         yield
     finally:
-        snapshot.restore(tensors_only=False)
-        backup.restore()
+        rollback.restore(settings_too=True)
         for tensor, grad in grads:
             tensor.grad = grad

@@ -11,9 +11,9 @@ from dpengine.parallel.batch.move import move
 from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.replica import divergence
 from dpengine.training.check.report import CheckReport
-from dpengine.training.exactness import departures
+from dpengine.training.guards.inexact import inexactness
 from dpengine.training.runner import ReplicaRunner
-from dpengine.training.step import Outcome
+from dpengine.training.step_types import StepResult
 
 _IGNORED_LABEL = -100
 _MOST_IMBALANCE = 1.25
@@ -22,7 +22,7 @@ _MOST_IMBALANCE = 1.25
 @dataclass(frozen=True)
 class Findings:
     report: CheckReport
-    outcomes: Sequence[Outcome]
+    results: Sequence[StepResult]
     """One for each round that was tried."""
     unreached: Sequence[str]
     differs_in_sequence: bool
@@ -30,8 +30,8 @@ class Findings:
     """Whether the report's difference of that name is more than rounding explains."""
 
     def problems(self, runner: ReplicaRunner, batches_per_step: int) -> Iterator[tuple[str, str]]:
-        first = self.outcomes[0]
-        if faulty := [replica for each in self.outcomes for replica in each.not_finite]:
+        first = self.results[0]
+        if faulty := [replica for each in self.results for replica in each.faulty_replicas]:
             yield "not finite", f"Replica {faulty[0]} gives infinities or NaNs. Check its batch."
         elif self.unreached:
             yield (
@@ -52,18 +52,20 @@ class Findings:
                 "explains it, it compares samples (Dice, contrastive, mining): wrap it in "
                 "dp.WholeBatch. Indices into a batch also cause this, and are harmless.",
             )
-        if names := list(dict.fromkeys(name for each in self.outcomes for name in each.diverged)):
+        if names := list(dict.fromkeys(name for each in self.results for name in each.diverged)):
             yield "state", divergence.describe(names)
 
-        accumulates = batches_per_step > (1 if runner.split else len(runner.replicas.devices))
+        accumulates = batches_per_step > (
+            1 if runner.sharder.split else len(runner.replicas.devices)
+        )
         as_in_training = replace(first, rounds=first.rounds * (1 + accumulates), diverged=[])
-        if inexact := list(departures(runner, as_in_training)):
+        if inexact := list(inexactness(runner, as_in_training)):
             yield "inexact", " ".join(inexact)
         yield from self._uneven_shards()
 
     def _uneven_shards(self) -> Iterator[tuple[str, str]]:
-        rounds = [each.rounds[0] for each in self.outcomes if each.rounds[0]]
-        kinds = {kind for each in self.outcomes for kind in each.weighting.kinds}
+        rounds = [each.rounds[0] for each in self.results if each.rounds[0]]
+        kinds = {kind for each in self.results for kind in each.loss.weighting.kinds}
         agrees = self.report.as_one_batch is not None and not self.differs_as_one_batch
         per_weight = [{_size(s.batch, True) / s.weight for s in shards} for shards in rounds]
         if kinds == {"tensor"} and not agrees and any(len(sizes) > 1 for sizes in per_weight):

@@ -51,7 +51,7 @@ def backward_alone(
 def nudge_weights(model: nn.Module, seed: int) -> None:
     """Change each weight at random in its last few bits, as rounding changes a layer's output."""
     generator = torch.Generator().manual_seed(seed)
-    for weight, _ in Rollback(model.parameters()):  # only those that a Backup can put back
+    for weight, _ in Rollback(model.parameters()):  # only those that a Rollback can put back
         if weight.is_floating_point() or weight.is_complex():
             most = _NUDGE * torch.finfo(weight.dtype).eps
             shares = torch.empty(weight.shape, device=CPU).uniform_(

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dpengine import _torch_compat as compat
 from dpengine.atomic import replacing
 from dpengine.errors import UsageError
 from dpengine.parallel.batch.containers import entries, rebuild
@@ -98,7 +99,7 @@ def read(path: Path, name: str) -> dict[str, Any]:
 def _identity(tensor: Tensor) -> object:
     if tensor.layout != torch.strided:
         return id(tensor)
-    place = (tensor.untyped_storage()._cdata, tensor.storage_offset())
+    place = (compat.storage_address(tensor), tensor.storage_offset())
     return *place, tensor.shape, tensor.stride(), tensor.dtype
 
 

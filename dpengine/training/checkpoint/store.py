@@ -3,11 +3,12 @@
 import os
 import re
 import tempfile
+import uuid
 from collections.abc import Callable, Collection
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dpengine.errors import UsageError
 from dpengine.log import warn
@@ -19,6 +20,16 @@ LAST, BEST = "last.pt", "best.pt"
 _NUMBERED = re.compile(r"(step|keep)-(\d+)\.pt")
 # Here an object appears only once it is whole, and there are no folders to make.
 _OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs"})
+
+
+class Saved(NamedTuple):
+    """A checkpoint that is safely on disk."""
+
+    folder: Path
+    step: int
+    copies: list[str]
+    """The names that it has besides that of its step, and last.pt."""
+    keep: int
 
 
 def numbered(kind: str, step: int) -> str:
@@ -42,20 +53,37 @@ def is_url(place: object) -> bool:
     return isinstance(place, str) and "://" in place
 
 
-class Shelf:
-    """The checkpoints of the run in a folder."""
+class CheckpointStore:
+    """The checkpoints of one run, in a local folder or under an fsspec URL such as s3://bucket/run.
 
-    def __init__(self, run_dir: Any) -> None:
-        self.folder = Path(run_dir) / FOLDER
+    It uses only fsspec's calls for single files, because the others expand glob characters.
+    """
+
+    def __init__(self, run: Path | str, folder: str = FOLDER) -> None:
+        import fsspec  # slow to import
+
+        self._name = f"{str(run).rstrip('/')}/{folder}".rstrip("/")
+        self._is_local = isinstance(run, Path)
+        try:
+            if self._is_local:  # a path may hold characters that mean something in a URL
+                self.files, self.path = fsspec.filesystem("file"), self._name
+            else:
+                self.files, self.path = fsspec.url_to_fs(self._name)
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"{run} can't be opened: {error}") from error
+        protocol = self.files.protocol
+        protocols = [protocol] if isinstance(protocol, str) else protocol
+        self._is_object_store = not _OBJECT_STORES.isdisjoint(protocols)
+        self._can_rename = type(self.files).mv is not fsspec.AbstractFileSystem.mv
 
     def __str__(self) -> str:
-        return str(self.folder)
+        return self._name
 
     def names(self) -> list[str]:
-        return [path.name for path in self.folder.glob("[!.]*.pt")]
-
-    def read(self, name: str) -> dict[str, Any]:
-        return checkpoint_file.read(self.folder / name, f"{self}/{name}")
+        self.files.invalidate_cache()
+        paths = self.files.ls(self.path, detail=False) if self.files.exists(self.path) else []
+        names = [path.rpartition("/")[2] for path in paths]
+        return [name for name in names if name.endswith(".pt") and not name.startswith(".")]
 
     def furthest_step(self) -> int:
         return max(map(step_of, self.names()), default=-1)
@@ -65,46 +93,32 @@ class Shelf:
         by_step = sorted((name for name in names if step_of(name) >= 0), key=step_of)
         return [name for name in (LAST, *by_step[::-1], BEST) if name in names]
 
-
-class RemoteShelf(Shelf):
-    """The same under an fsspec URL, such as s3://bucket/run.
-
-    It uses only fsspec's calls for single files, because the others expand glob characters.
-    """
-
-    def __init__(self, url: str, folder: str = f"/{FOLDER}") -> None:
-        import fsspec  # slow to import
-
-        self._url = url.rstrip("/") + folder
-        try:
-            self.files, self.path = fsspec.url_to_fs(self._url)
-        except (ImportError, ValueError) as error:
-            raise UsageError(f"{url} can't be opened: {error}") from error
-        protocol = self.files.protocol
-        protocols = [protocol] if isinstance(protocol, str) else protocol
-        self._is_object_store = not _OBJECT_STORES.isdisjoint(protocols)
-        self._can_rename = type(self.files).mv is not fsspec.AbstractFileSystem.mv
-
-    def __str__(self) -> str:
-        return self._url
-
-    def names(self) -> list[str]:
-        self.files.invalidate_cache()
-        paths = self.files.ls(self.path, detail=False) if self.files.exists(self.path) else []
-        names = [path.rpartition("/")[2] for path in paths]
-        return [name for name in names if name.endswith(".pt")]
-
     def read(self, name: str) -> dict[str, Any]:
+        if self._is_local:
+            return checkpoint_file.read(Path(self.path, name), f"{self}/{name}")
         with tempfile.TemporaryDirectory() as folder:
             self.files.get_file(f"{self.path}/{name}", str(path := Path(folder, "checkpoint.pt")))
             return checkpoint_file.read(path, f"{self}/{name}")
+
+    def prune(self, step: int, keep: int) -> None:
+        for name in expired(self.names(), step, keep):
+            self.files.rm_file(f"{self.path}/{name}")
+
+    def set_aside_after(self, step: int) -> str | None:
+        """Move later checkpoints to a new folder, since a rewound run would overwrite them."""
+        if not (later := [name for name in self.names() if step_of(name) > step]):
+            return None
+        self.make_folder(aside := f"superseded-at-{step}-{uuid.uuid4().hex[:8]}")
+        for name in later:
+            self.move(name, f"{aside}/{name}")
+        return f"{self}/{aside}"
 
     def make_folder(self, name: str = "") -> None:
         """Never makes a bucket, as `makedirs` would."""
         if self._is_object_store:
             return
         bucket = self.path.partition("/")[0]  # empty where paths start at a root folder
-        if bucket and not self.files.exists(bucket):
+        if bucket and not self._is_local and not self.files.exists(bucket):
             raise FileNotFoundError(bucket)
         self.files.makedirs(f"{self.path}/{name}".rstrip("/"), exist_ok=True)
 
@@ -132,21 +146,21 @@ class RemoteShelf(Shelf):
             self.move(".partial", name)
 
 
-def read_newest(shelves: Collection[Shelf]) -> dict[str, Any] | None:
-    """The furthest of the shelves' newest whole ones. None only if they have no checkpoint."""
+def read_newest(stores: Collection[CheckpointStore]) -> dict[str, Any] | None:
+    """The furthest of the stores' newest whole ones. None only if they have no checkpoint."""
     damaged: list[str] = []
     found: dict[str, Any] | None = None
-    for shelf in shelves:
-        if found and shelf.furthest_step() <= found["step"]:
+    for store in stores:
+        if found and store.furthest_step() <= found["step"]:
             continue
-        for name in shelf.newest_first():
+        for name in store.newest_first():
             try:
-                contents = shelf.read(name)
+                contents = store.read(name)
             except checkpoint_file.DamagedError:
-                damaged.append(f"{shelf}/{name}")
+                damaged.append(f"{store}/{name}")
                 continue
             if not found or contents["step"] > found["step"]:
-                found, source = contents, f"{shelf}/{name}"
+                found, source = contents, f"{store}/{name}"
             break
     if damaged and not found:
         raise UsageError(
@@ -158,8 +172,8 @@ def read_newest(shelves: Collection[Shelf]) -> dict[str, Any] | None:
     return found
 
 
-def read_best(shelves: Collection[Shelf]) -> dict[str, Any] | None:
-    best = (shelf.read(BEST) for shelf in shelves if BEST in shelf.names())
+def read_best(stores: Collection[CheckpointStore]) -> dict[str, Any] | None:
+    best = (store.read(BEST) for store in stores if BEST in store.names())
     return max(best, key=itemgetter("step"), default=None)
 
 
@@ -169,13 +183,13 @@ def read_from(source: Any) -> dict[str, Any]:
     if is_url(source):
         folder, _, name = source.rpartition("/")
         if not name.endswith(".pt"):
-            contents = read_newest([RemoteShelf(source)])
-        elif name in (shelf := RemoteShelf(folder, "")).names():
-            contents = shelf.read(name)
+            contents = read_newest([CheckpointStore(source)])
+        elif name in (store := CheckpointStore(folder, "")).names():
+            contents = store.read(name)
     elif (path := Path(source).expanduser()).is_file():
         contents = checkpoint_file.read(path, str(path))
     else:
-        contents = read_newest([Shelf(path.parent if path.name == FOLDER else path)])
+        contents = read_newest([CheckpointStore(path.parent if path.name == FOLDER else path)])
     if contents is None:
         raise UsageError(
             f'There is no checkpoint at {source}. Give a file, a run folder, "last" or "best".'

@@ -48,7 +48,7 @@ class _Total:
 
 
 class Meters:
-    """Running totals by name. Values stay on their devices until `flush` or `results`."""
+    """Running totals by name. Values stay on their devices until `flush` or `receive`."""
 
     def __init__(self, device: torch.device, world: World) -> None:
         self._device, self._world = device, world
@@ -74,21 +74,23 @@ class Meters:
             for _, value, count in quantity.terms:
                 self._unread += [value.detach() if isinstance(value, Tensor) else value, count]
 
-    def flush(self, others: Sequence[Any] = ()) -> list[Any]:
-        """Gather the waiting values on the first device, and read them and `others` in one go."""
-        numbers = read([*others, *self._unread], self._device)
-        others, numbers = numbers[: len(others)], numbers[len(others) :]
+    def unread(self) -> list[Any]:
+        """The values and counts that have been added, and may still be on their devices."""
+        return self._unread
+
+    def receive(self, numbers: Sequence[Any]) -> None:
+        """Add up `unread()`, now that it is on the host."""
         for total, value, count in zip(
             self._unread_totals, numbers[::2], numbers[1::2], strict=True
         ):
             total.add(value, count)
         self._unread_totals, self._unread = [], []
-        return others
+
+    def flush(self) -> None:
+        self.receive(read(self._unread, self._device))
 
     def results(self) -> dict[str, Any]:
         """Python numbers, or CPU tensors where not scalar. What counted nothing is left out."""
-        if self._unread:
-            self.flush()
         merged, finished = self._totals, set[str]()
         if self._world.size > 1:
             merged, finished = self._merge_processes()

@@ -35,7 +35,7 @@ class Metric(Quantity):
 
 
 class Metrics:
-    """The metrics of one tally. The first object reported under a name gets all of its updates."""
+    """Those of one step or evaluation. The first object under each name gets all its updates."""
 
     def __init__(self, world: World) -> None:
         self._world = world

@@ -7,10 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from dpengine.errors import UsageError
-from dpengine.parallel.batch.containers import entries
+from dpengine.parallel.batch.containers import entries, map_leaves
+from dpengine.parallel.batch.move import detached, move
+from dpengine.parallel.batch.split import Shard
+from dpengine.parallel.device.resolve import CPU
 from dpengine.training.losses.quantity import Quantity, Term, as_quantity
 
 Report = dict[str, Quantity]
+"""The loss and other values of one shard, by name."""
 
 _HOW_TO_GIVE_A_LOSS = """Do one of these:
   return a loss, or a mapping with "loss", from the model's forward;
@@ -36,7 +40,27 @@ def report_of(output: Any, weight: float) -> Report:
     return report
 
 
-def require_loss(report: Report, output: Any) -> None:
+def read_training_output(keep: bool, output: Any, shard: Shard) -> tuple[Report, list[Any]]:
+    """The report, and if asked to `keep` it, a list of the other outputs, moved to the host."""
+    if output is None:
+        return {}, [None] * keep
+    report = report_of(output, shard.weight)
+    _require_loss(report, output)
+    if not keep:
+        return report, []
+    plain = map_leaves(lambda leaf: None if isinstance(leaf, Quantity) else leaf, output)
+    return report, [move(detached(plain), CPU)]
+
+
+def read_evaluation_output(output: Any, shard: Shard) -> Report:
+    if output is None:
+        return {}
+    report = report_of(output, shard.weight)
+    _require_scores(report, output)
+    return report
+
+
+def _require_loss(report: Report, output: Any) -> None:
     loss = report.get("loss")
     if loss is None:
         raise UsageError(f"The step gave no loss: {_describe(output)}. {_HOW_TO_GIVE_A_LOSS}")
@@ -50,7 +74,7 @@ def require_loss(report: Report, output: Any) -> None:
             )
 
 
-def require_scores(report: Report, output: Any) -> None:
+def _require_scores(report: Report, output: Any) -> None:
     if not report:
         raise UsageError(
             f"The step gave nothing to report: {_describe(output)}. Return a loss, or a mapping "

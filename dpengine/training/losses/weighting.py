@@ -3,74 +3,147 @@
 import math
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from dpengine.parallel.device.transfer import read
+from dpengine.parallel.device.transfer import read, to_device
 from dpengine.parallel.world import World
-from dpengine.training.losses.quantity import Quantity, Term, checked_count, require_same_terms
+from dpengine.training.losses.quantity import (
+    Number,
+    Quantity,
+    Term,
+    checked_count,
+    require_same_terms,
+)
+
+_Counts = list[float] | Tensor
+"""Of one term in one round, for each shard. They are a tensor while they are still on a GPU."""
 
 
 class Weighting:
-    """Weighs the loss terms of one step, a round of shards at a time.
+    """Weighs the loss terms of one step, one round at a time.
 
-    After each round the accumulated gradient is that of the loss over all shards so far: a term
-    is weighted by its share of the running count, and the earlier rounds' gradient shrinks to
-    make room. So gradients keep their size, where raw sums would overflow half precision. There
-    is one gradient, hence one factor to shrink it by, which is exact while all counts grow alike.
+    After each round, the accumulated gradient is that of the loss over all shards so far. A term
+    is weighted by its share of the running count, and the earlier gradient shrinks to make room.
+    So gradients keep their size, where raw sums would overflow half precision. One factor shrinks
+    all terms, which is exact as long as their counts grow alike.
+
+    Unless it must `wait_for_counts`, counts that are on a GPU stay there, and their weights are
+    tensors. That assumes that none of them is zero, which `confirm` checks later.
     """
 
-    def __init__(self, rounds: int, device: torch.device, world: World) -> None:
-        self._rounds = rounds
-        self._device, self._world = device, world
+    def __init__(
+        self, rounds: int, scale: float, device: torch.device, world: World, wait_for_counts: bool
+    ) -> None:
+        self._rounds, self._scale, self._device, self._world = rounds, scale, device, world
+        self._may_stay_on_gpu = device.type == "cuda" and world.size == 1 and not wait_for_counts
         self.kinds: list[str] = []
-        self._running: list[list[float]] = []  # each term's count, after each round
+        self._counts: list[list[_Counts]] = []  # by round and term
+        self._totals: list[list[Any]] = []  # each term's running count, after each round
 
-    def add_round(self, losses: Sequence[Quantity]) -> tuple[float, list[list[float]]]:
-        """The factor for the gradient so far, and a weight for each term of each loss."""
-        counts = iter(read([term.count for loss in losses for term in loss.terms], self._device))
-        everyones = own = [
-            [Term(term.kind, None, checked_count(next(counts))) for term in loss.terms]
-            for loss in losses
-        ]
-        if self._world.sums_gradients:
-            everyones = list(chain(*self._world.exchange("weighing losses", own)))
+    def add_round(
+        self, losses: Sequence[Quantity]
+    ) -> tuple[Number | None, Sequence[Sequence[Number]]]:
+        """Return any factor for the gradient so far, and a weight for each term of each loss."""
+        everyones, first = self._terms_of_all_processes(losses)
         if not everyones:
             self._rounds -= 1
-            return 1.0, []
+            return None, []
         self.kinds = self.kinds or [term.kind for term in everyones[0]]
-        before = after = self._running[-1] if self._running else [0.0] * len(self.kinds)
         for terms in everyones:
             require_same_terms("loss", self.kinds, terms)
-            after = [count + term.count for count, term in zip(after, terms, strict=True)]
-        self._running.append(after)
-        weights = [[self._weight(i, term.count) for i, term in enumerate(terms)] for terms in own]
-        return (self._mass(before) / self._mass(after) if self._mass(before) else 1.0), weights
+        self._counts.append([self._joined(column) for column in zip(*everyones, strict=True)])
+        self._add_totals(self._counts[-1])
+        weights = zip(*map(self._weights, range(len(self.kinds))), strict=True)
+        return self._shrink(), list(weights)[first : first + len(losses)]
+
+    def unread(self) -> list[Tensor]:
+        return [counts for each in self._counts for counts in each if isinstance(counts, Tensor)]
+
+    def confirm(self, values: Sequence[Tensor], is_gradient_finite: bool) -> bool:
+        """Given `unread()` on the host, return whether the weights were right."""
+        if not values:
+            return True
+        arrived, has_zero, self._totals = iter(values), False, []
+        for each in self._counts:
+            on_gpu = [term for term, counts in enumerate(each) if isinstance(counts, Tensor)]
+            for term in on_gpu:
+                each[term] = list(map(checked_count, next(arrived).tolist()))
+            self._add_totals(each)
+            if not all(self._totals[-1][term] for term in on_gpu):  # a weight was 0 / 0
+                return False
+            has_zero |= not all(count for term in on_gpu for count in each[term])
+        # A mean over nothing is NaN, and a weight of zero doesn't keep that out of the gradient.
+        return is_gradient_finite or not has_zero
 
     @property
     def is_exact(self) -> bool:
         """Whether every term, once later rounds had shrunk it, ended with its right weight."""
-        if len(self._running) < 2:
+        if len(self._totals) < 2:
             return True
-        final = self._running[-1]
-        for done, counts in enumerate(self._running, start=1):
-            shrunk_to = self._mass(counts) / self._mass(final) if self._mass(counts) else 1.0
-            for kind, count, total in zip(self.kinds, counts, final, strict=True):
+        final = self._totals[-1]
+        for done, totals in enumerate(self._totals, start=1):
+            shrunk_to = self._mass(totals) / self._mass(final) if self._mass(totals) else 1.0
+            for kind, count, total in zip(self.kinds, totals, final, strict=True):
                 if count:
-                    wanted = 1 / self._sum_weight(counts, done) if kind == "Sum" else count / total
+                    wanted = 1 / self._sum_weight(totals, done) if kind == "Sum" else count / total
                     if not math.isclose(shrunk_to, wanted):
                         return False
         return True
 
-    def _weight(self, term: int, count: float) -> float:
-        running = self._running[-1]
+    def _terms_of_all_processes(self, losses: Sequence[Quantity]) -> tuple[list[Any], int]:
+        """Each shard's terms, with their counts only; and the place of this process's first."""
+        counts = [term.count for loss in losses for term in loss.terms]
+        if not (self._may_stay_on_gpu and any(getattr(x, "is_cuda", False) for x in counts)):
+            counts = read(counts, self._device)
+        remaining = iter(counts)
+        own = [[Term(term.kind, None, next(remaining)) for term in loss.terms] for loss in losses]
+        if not self._world.sums_gradients:
+            return own, 0
+        by_process = self._world.exchange("weighing losses", own)
+        return list(chain(*by_process)), sum(map(len, by_process[: self._world.rank]))
+
+    def _joined(self, terms: Sequence[Term]) -> _Counts:
+        if not any(isinstance(term.count, Tensor) for term in terms):
+            return [checked_count(term.count) for term in terms]
+        counts = [
+            to_device(count, self._device)
+            if isinstance(count, Tensor)
+            else torch.full((), count, dtype=torch.float64, device=self._device)
+            for _, _, count in terms
+        ]
+        return torch.stack(counts).double()
+
+    def _add_totals(self, counts: Sequence[_Counts]) -> None:
+        totals = [each.sum() if isinstance(each, Tensor) else sum(each) for each in counts]
+        if self._totals:
+            totals = [before + now for before, now in zip(self._totals[-1], totals, strict=True)]
+        self._totals.append(totals)
+
+    def _weights(self, term: int) -> Sequence[Number]:
+        counts, total = self._counts[-1][term], self._totals[-1][term]
         if self.kinds[term] == "Sum":
-            return self._sum_weight(running, len(self._running))
-        return count / running[term] if count else 0.0
+            weight = self._sum_weight(self._totals[-1], len(self._totals))
+            return [weight * self._scale] * len(counts)
+        if isinstance(counts, Tensor):
+            shares = counts / total
+            return list(shares if self._scale == 1 else shares * self._scale)
+        return [count / total * self._scale if count else 0.0 for count in counts]
 
-    def _sum_weight(self, running: Sequence[float], done: int) -> float:
+    def _shrink(self) -> Number | None:
+        if len(self._totals) < 2 or _is_zero(before := self._mass(self._totals[-2])):
+            return None
+        return before / self._mass(self._totals[-1])
+
+    def _sum_weight(self, totals: Sequence[Number], done: int) -> float:
         # Beside means, a sum is shrunk with them, so it starts larger by the expected factor.
-        return self._rounds / done if self._mass(running) else 1.0
+        return 1.0 if _is_zero(self._mass(totals)) else self._rounds / done
 
-    def _mass(self, counts: Sequence[float]) -> float:
-        return sum(n for kind, n in zip(self.kinds, counts, strict=True) if kind != "Sum")
+    def _mass(self, totals: Sequence[Number]) -> Number:
+        return sum(n for kind, n in zip(self.kinds, totals, strict=True) if kind != "Sum")
+
+
+def _is_zero(count: Number) -> bool:
+    return not isinstance(count, Tensor) and not count

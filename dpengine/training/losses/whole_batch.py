@@ -40,8 +40,8 @@ class WholeBatch(nn.Module):
         return Quantity([Term("WholeBatch", Deferred(self.function, args, kwargs))])
 
 
-class Gathering:
-    """One round's whole-batch terms. The `host` is the first replica that has any.
+class WholeBatchTerms:
+    """One round's whole-batch terms. They are computed by the first `replica` that has any.
 
     The graph is cut at their arguments, so that each replica can go on from there by itself.
     Of several processes, each computes the function on all arguments, for its part of the count.
@@ -55,7 +55,7 @@ class Gathering:
                 for place, term in enumerate(quantity.terms):
                     if term.kind == "WholeBatch":
                         self._places[name, place].append(replica)
-        self.host = min((replicas[0] for replicas in self._places.values()), default=None)
+        self.replica = min((replicas[0] for replicas in self._places.values()), default=None)
         self._cuts: list[list[tuple[Tensor, Tensor, float]]] = [[] for _ in reports]
         self._everyones: list[dict[tuple[str, int], list[Term]]] = [{}]
         if world.size > 1:
@@ -65,7 +65,7 @@ class Gathering:
             }
             self._everyones = world.exchange("whole-batch losses", own)
 
-    def resolve(self, device: torch.device) -> None:
+    def compute(self, device: torch.device) -> None:
         """Give each term its value in one replica's report, and a count of 0 in the others'."""
         computed: dict[int, Tensor] = {}  # a term may be in the loss, and reported by itself too
         everything = []  # keeps those ids apart

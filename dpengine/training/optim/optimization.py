@@ -5,18 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from dpengine import _torch_compat as compat
 from dpengine.errors import UsageError
 from dpengine.log import logger
 from dpengine.parallel.batch.containers import leaves
 from dpengine.parallel.batch.move import move
-from dpengine.parallel.threads.pool import Share
-from dpengine.training.finite import size_of
-from dpengine.training.shared_update import step_shared
-from dpengine.training.strays import from_outside
+from dpengine.training.optim.norm import norm_of
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 Schedulers = LRScheduler | Sequence[LRScheduler] | Callable[[Optimizer, int], LRScheduler] | None
@@ -39,8 +37,6 @@ class Optimization:
         self.schedulers: list[LRScheduler] = [] if callable(scheduler) else _listed(scheduler)
         self._check_types()
         self._updates = 0
-        self._own: list[torch.Tensor] = []
-        self._outside: list[torch.Tensor] = []
         self._scheduled_steps: int | None = None
         self._unscheduled_rates: list[Any] = []
         self._loaded: dict[str, Any] | None = None
@@ -72,23 +68,14 @@ class Optimization:
                 for group, rate in zip(self._groups(), rates, strict=True):
                     group["lr"] = rate
 
-    def require_no_strays(self, own: list[torch.Tensor]) -> None:
-        """Refuse a gradient on anything that is optimized but is not among the model's tensors."""
-        if own is not self._own:
-            self._own, ids = own, set(map(id, own))
-            self._outside = [p for g in self._groups() for p in g["params"] if id(p) not in ids]
-        for parameter in self._outside:
-            if parameter.grad is not None:
-                raise from_outside(parameter)
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self._groups() for parameter in group["params"]]
 
-    def update(self, share: Share | None = None) -> None:
+    def update(self) -> None:
         if self.clip_norm is not None:
             self._clip(self.clip_norm)
         for optimizer in self.optimizers:
-            if share:
-                step_shared(optimizer, share)
-            else:
-                optimizer.step()
+            optimizer.step()
         for scheduler in self.schedulers:
             scheduler.step()
         self._updates += 1
@@ -137,7 +124,7 @@ class Optimization:
         )
         self._loaded = None
         for optimizer in self.optimizers if self._updates else []:
-            vars(optimizer)["_opt_called"] = True  # or a scheduler would warn that it goes first
+            compat.mark_as_stepped(optimizer)
 
     def _schedule(self, make: Callable[..., LRScheduler], total_steps: int | None) -> None:
         """Build the schedule for this length of run, and bring it to the present step."""
@@ -159,17 +146,12 @@ class Optimization:
         self._scheduled_steps = total_steps
 
     def _clip(self, limit: float) -> None:
-        parameters = [p for group in self._groups() for p in group["params"] if p.grad is not None]
-        for parameter in parameters:
-            if parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.coalesce()
-        grads = [p.grad.values() if p.grad.is_sparse else p.grad for p in parameters]
-        if grads:
-            factor = limit / (size_of(grads) + 1e-6)
-            if isinstance(factor, torch.Tensor):  # reading it would wait for the device
-                torch._foreach_mul_(grads, factor.clamp(max=1))
-            elif not factor >= 1:
-                torch._foreach_mul_(grads, factor)
+        parameters = self.parameters()
+        # torch's `clip_grad_norm_` can't take the norm of sparse gradients.
+        norm = norm_of(x.grad for x in parameters if x.grad is not None)
+        if not isinstance(norm, Tensor):
+            norm = torch.tensor(norm, dtype=torch.float64, device="cpu")
+        nn.utils.clip_grads_with_norm_(parameters, limit, norm)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -205,7 +187,7 @@ class Optimization:
 
     def _require_own_parameters(self) -> None:
         own = set(map(id, self._learner.parameters()))
-        held = [parameter for group in self._groups() for parameter in group["params"]]
+        held = self.parameters()
         if own.isdisjoint(map(id, held)):
             raise UsageError(
                 "The optimizer's parameters are not the model's. Build it from this model's "
@@ -222,7 +204,7 @@ def _move_state(optimizer: Optimizer, left_host: set[int]) -> None:
         counts_on_device = group.get("fused") or group.get("capturable")
         for parameter in group["params"]:
             for name, value in states.get(parameter, {}).items():
-                on_host = all(x.is_cpu for x in leaves(value) if isinstance(x, torch.Tensor))
+                on_host = all(x.is_cpu for x in leaves(value) if isinstance(x, Tensor))
                 follows = id(parameter) in left_host and (name != "step" or counts_on_device)
                 if follows or not on_host:
                     states[parameter][name] = move(value, parameter.device)
@@ -233,4 +215,4 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _copied(rate: Any) -> Any:
-    return rate.clone() if isinstance(rate, torch.Tensor) else rate
+    return rate.clone() if isinstance(rate, Tensor) else rate

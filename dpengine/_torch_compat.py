@@ -1,0 +1,189 @@
+"""Every private name of torch that dpengine uses.
+
+They were checked on torch 2.11, 2.13 and 2.14. When a new torch breaks something, look here first.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn, overrides
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.jit._recursive import wrap_cpp_module
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.utils import _python_dispatch
+
+_C: Any = torch._C
+
+# Lists of tensors. These launch one kernel for many tensors if their dtypes and strides match.
+
+foreach_add_: Callable[..., Any] = torch._foreach_add_
+foreach_copy_: Callable[..., Any] = torch._foreach_copy_
+foreach_div_: Callable[..., Any] = torch._foreach_div_
+foreach_mul_: Callable[..., Any] = torch._foreach_mul_
+foreach_zero_: Callable[..., Any] = torch._foreach_zero_
+flatten_dense_tensors: Callable[[Sequence[Tensor]], Tensor] = _flatten_dense_tensors
+unflatten_dense_tensors: Callable[..., Sequence[Tensor]] = _unflatten_dense_tensors
+
+# Tensors and their storage
+
+storage_address: Callable[[Tensor], int] = _C._storage_address
+make_subclass: Callable[..., Any] = Tensor._make_subclass
+
+
+def storage_use_count(tensor: Tensor) -> int:
+    return int(_C._storage_Use_Count(storage_address(tensor)))
+
+
+def version(tensor: Tensor) -> int:
+    """It rises with each in-place operation, except those through `.data`."""
+    return tensor._version
+
+
+def uncoalesced_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """A sparse tensor's indices and values."""
+    return tensor._indices(), tensor._values()
+
+
+def gradient_hook_tables(tensors: Sequence[Tensor]) -> list[tuple[Tensor, dict[int, Any]]]:
+    """The tables of gradient hooks that are not empty, each with its tensor."""
+    return [
+        (x, table)
+        for x in tensors
+        if x._backward_hooks or x._post_accumulate_grad_hooks
+        for table in (x._backward_hooks, x._post_accumulate_grad_hooks)
+        if table
+    ]
+
+
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+# Modules
+
+BatchNorm, NormBase = _BatchNorm, _NormBase
+HOOK_TABLES = [name for name in vars(nn.Module()) if name.endswith("_hooks")]
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def set_rnn_weights(rnn: nn.RNNBase, weights: list[Tensor]) -> None:
+    """Make these the first weights of the RNN, and drop the others."""
+    vars(rnn).update(
+        _flat_weights=weights, _flat_weights_names=rnn._flat_weights_names[: len(weights)]
+    )
+
+
+# TorchScript keeps a module's attributes in a C++ object.
+
+CppModule = _C.ScriptModule
+from_cpp_module: Callable[[Any], Any] = wrap_cpp_module
+
+
+def cpp_module(module: torch.jit.ScriptModule) -> Any:
+    return module._c
+
+
+def script_attributes(module: torch.jit.ScriptModule) -> list[tuple[str, Any]]:
+    """Those of the module and all modules inside it, by dotted path, parents first."""
+    return list(_C._jit_debug_module_iterators(module._c)["named_attributes_r"])
+
+
+# torch.compile
+
+COMPILER_PACKAGES = ("torch._dynamo.", "torch._inductor.")
+
+
+def is_compiled(function: object) -> bool:
+    marks = vars(function) if isinstance(function, FunctionType) else {}
+    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+
+
+def prepare_compiler() -> None:
+    """Call it on a thread that outlives those that will compile.
+
+    Without a GPU, older torches give the whole process a stand-in for CUDA that belongs to the
+    first thread to compile. Once that thread has ended, the next compilation crashes.
+    """
+    if torch.__version__ < "2.13" and not torch.cuda.is_available():
+        _C._ensureCUDADeviceGuardSet()
+
+
+# State that torch keeps for each thread
+
+
+def saved_tensor_hooks() -> Any:
+    """The pack and unpack hooks that are in force, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def current_modes() -> tuple[list[Any], list[Any]]:
+    """The function modes, among them the default device, and the dispatch modes."""
+    functions = overrides._get_current_function_mode_stack()
+    return functions, _python_dispatch._get_current_dispatch_mode_stack()
+
+
+@contextmanager
+def pushed_modes(functions: Sequence[Any], dispatches: Sequence[Any]) -> Iterator[None]:
+    """Apply another thread's modes without entering them a second time."""
+    with ExitStack() as stack:
+        for mode in functions:
+            overrides._push_mode(mode)
+            stack.callback(overrides._pop_mode)
+        for mode in dispatches:
+            _python_dispatch._push_mode(mode)
+            stack.callback(_python_dispatch._pop_mode, getattr(mode, "_dispatch_key", None))
+        yield
+
+
+# Devices and kernels
+
+
+def has_cuda_context(index: int) -> bool:
+    return bool(_C._cuda_hasPrimaryContext(index))
+
+
+def cpu_has_bf16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return product
+
+
+# Optimizers, loaders, the profiler and torch.distributed
+
+LOADER_ITERATOR = "_iterator"
+"""The attribute in which a DataLoader with persistent workers keeps them."""
+
+
+def base_seed(loader_iterator: object) -> int:
+    """The seed that a DataLoader drew for this epoch."""
+    return int(getattr(loader_iterator, "_base_seed", 0))
+
+
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """A scheduler warns if it is stepped before its optimizer ever was."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def profile_all_threads() -> Any:
+    return _C._profiler._ExperimentalConfig(profile_all_threads=True)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()

@@ -1,0 +1,79 @@
+"""Which BatchNorm layers are synced, and setting them up for each round."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from dpengine.errors import UsageError
+from dpengine.parallel.batchnorm.across_processes import SyncedAcross
+from dpengine.parallel.batchnorm.layers import Layer
+from dpengine.parallel.batchnorm.synced import (
+    UNSYNCED,
+    Precedence,
+    SyncedRound,
+    watching_for_unsynced,
+)
+from dpengine.parallel.world import World
+
+
+class SyncPolicy:
+    """Syncs `all_layers`, or else only those that ask for it, as `nn.SyncBatchNorm` does."""
+
+    def __init__(
+        self, model: nn.Module, all_layers: bool, world: World, warn: Callable[[str], None]
+    ) -> None:
+        if all_layers:
+            _require_python_norms(model)
+        self.all_layers, self._world, self._warn = all_layers, world, warn
+        self._precedence: Precedence = set()
+
+    def is_synced(self, layer: Layer) -> bool:
+        return self.all_layers or layer.asks_for_sync
+
+    def layers_to_sync(self, layers: Sequence[Layer], shards: int) -> list[Layer]:
+        # Even the statistics of a single shard must reach the other processes.
+        return list(filter(self.is_synced, layers)) if shards > 1 or self._world.size > 1 else []
+
+    def round(
+        self, layers: Sequence[Layer], home: torch.device, is_compiled: bool
+    ) -> AbstractContextManager[SyncedRound]:
+        """Inside, these layers are synced. Their statistics are combined on the device `home`."""
+        return self._synced(layers, home, is_compiled) if layers else nullcontext(UNSYNCED)
+
+    def watching_for_unsynced(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """The step, with a warning if it takes batch statistics outside the synced layers."""
+
+        def watched(*args: Any) -> Any:
+            with watching_for_unsynced(self._warn):
+                return step(*args)
+
+        return watched if self.all_layers else step
+
+    @contextmanager
+    def _synced(
+        self, layers: Sequence[Layer], home: torch.device, is_compiled: bool
+    ) -> Iterator[SyncedRound]:
+        parts = (layers, home, self._precedence)
+        synced = SyncedAcross(*parts, self._world) if self._world.size > 1 else SyncedRound(*parts)
+        try:
+            with synced.installed(is_compiled):
+                yield synced
+            for name in synced.ambiguous():
+                self._warn(
+                    f"Replicas call {name} different numbers of times. Its nth calls are synced "
+                    "with each other; if those don't belong together, use separate layers."
+                )
+        finally:
+            synced.release()
+
+
+def _require_python_norms(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name:
+            raise UsageError(
+                f"{name} is a BatchNorm in TorchScript, which can't be synced. Pass the Python "
+                "module, or leave sync_bn off."
+            )

@@ -1,0 +1,24 @@
+"""Checks that run beside every training step. To add one, subclass `Guard` and list it here."""
+
+from dpengine.training.guards.diverged_state import DivergedState
+from dpengine.training.guards.guard import Guard
+from dpengine.training.guards.inexact import InexactStep, SerialReplicas
+from dpengine.training.guards.no_gradient import NoGradient
+from dpengine.training.guards.non_finite import NonFinite
+from dpengine.training.guards.stray_parameters import StrayParameters
+from dpengine.training.optim.optimization import Optimization
+from dpengine.training.runner import ReplicaRunner
+from dpengine.training.step_functions import LearnerStep
+
+
+def guards_for(
+    runner: ReplicaRunner, step: LearnerStep, optimization: Optimization, quiet: bool = False
+) -> list[Guard]:
+    """In the order that they run. With `quiet`, those that only tell the user are left out."""
+    checks = [
+        NoGradient(runner),
+        StrayParameters(runner, optimization),
+        NonFinite(runner),
+        DivergedState(runner, step),
+    ]
+    return checks if quiet else [*checks, InexactStep(runner), SerialReplicas(runner, step)]

@@ -1,0 +1,30 @@
+"""The interface of a guard."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from dpengine.training.step_types import StepResult
+
+
+class Guard:
+    """Override the methods that you need. An error that one of them raises undoes the step."""
+
+    def before_forward(self, number: int) -> None:
+        """The replicas are up to date. `number` counts the Engine's steps from 1."""
+
+    def before_backward(self, losses: Sequence[Tensor], replicas: Sequence[int]) -> None:
+        """On a replica's thread, with losses that only these replicas should have computed."""
+
+    def measure(self, result: StepResult) -> Sequence[Any]:
+        """The gradients are summed. Return any tensors to read. Don't wait for a device here."""
+        return ()
+
+    def check(self, result: StepResult, measured: Sequence[Any]) -> None:
+        """Before the update, with what `measure` returned, now on the host."""
+
+
+def is_periodic_check_due(number: int) -> bool:
+    """Steps 1, 2, 4, 8 and so on, then every 256th: for checks that are too slow for each step."""
+    return number.bit_count() == 1 or number % 256 == 0

@@ -1,0 +1,60 @@
+"""Telling the user how a step differs from that of one device on all its samples."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dpengine.log import logger
+from dpengine.parallel.replica import divergence
+from dpengine.training.guards.guard import Guard
+from dpengine.training.runner import ReplicaRunner
+from dpengine.training.step_functions import LearnerStep
+from dpengine.training.step_types import StepResult
+
+_SHARED_GENERATOR = "they draw from a random generator that they share"
+_ONE_ROUND = "For the exact gradient, use one batch per device a step."
+
+
+class InexactStep(Guard):
+    def __init__(self, runner: ReplicaRunner) -> None:
+        self._runner = runner
+
+    def check(self, result: StepResult, measured: Sequence[Any]) -> None:
+        for message in inexactness(self._runner, result):
+            self._runner.warn(message)
+
+
+class SerialReplicas(Guard):
+    """Says once why the replicas run one at a time, if they do."""
+
+    def __init__(self, runner: ReplicaRunner, step: LearnerStep) -> None:
+        self._runner, self._step = runner, step
+        self._may_say = len(runner.devices) > 1
+
+    def check(self, result: StepResult, measured: Sequence[Any]) -> None:
+        if self._may_say:
+            draws = self._runner.behavior("training").draws
+            if reason := self._runner.hazard(self._step) or (draws and _SHARED_GENERATOR):
+                self._may_say = False
+                logger.info(f"The replicas run one at a time: {reason}")
+
+
+def inexactness(runner: ReplicaRunner, result: StepResult) -> Iterator[str]:
+    """A message for each way in which the step is not exact."""
+    norms = [layer for layer in runner.replicas.norms if layer.uses_batch_statistics]
+    rounds = [shards for shards in result.rounds if shards]
+    if any(len(shards) > 1 for shards in rounds) and not all(map(runner.sync_bn.is_synced, norms)):
+        yield (
+            "BatchNorm normalises each device's batch by itself, so results depend on the number "
+            "of devices. To normalise over all of them, pass sync_bn=True."
+        )
+    if len(rounds) > 1 and norms:
+        yield f"BatchNorm can't normalise across accumulation rounds. {_ONE_ROUND}"
+    if len(rounds) > 1 and "WholeBatch" in result.loss.weighting.kinds:
+        yield f"A WholeBatch loss sees one accumulation round at a time. {_ONE_ROUND}"
+    elif not result.loss.weighting.is_exact:
+        yield (
+            "The loss has terms with different counts, and accumulation can't weight them all "
+            f"exactly. {_ONE_ROUND}"
+        )
+    if result.diverged:
+        yield divergence.describe(result.diverged)

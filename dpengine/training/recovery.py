@@ -1,0 +1,55 @@
+"""The one retry loop: undo a step that has failed, and repeat it if that can help."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from dpengine.errors import UsageError
+from dpengine.log import logger
+from dpengine.parallel.device import memory
+from dpengine.parallel.threads.serial import RetryStep
+from dpengine.training.data.sharder import Rounds
+from dpengine.training.runner import ReplicaRunner
+
+T = TypeVar("T")
+
+_MOST_TRIES = 8
+
+
+class Recovery:
+    def __init__(self, runner: ReplicaRunner) -> None:
+        self._replicas, self._world = runner.replicas, runner.world
+        self._told: set[str] = set()
+
+    def run(self, attempt: Callable[[Rounds], T], choices: Iterator[Rounds]) -> T:
+        """Call `attempt` with the first of `choices`, and with the next if memory runs out.
+
+        A `RetryStep` repeats the same call. After any error the master is as it was before.
+        """
+        rounds, tries, pieces = next(choices), 1, 1
+        while True:
+            try:
+                with self._world.together():
+                    return attempt(rounds)
+            except RetryStep as error:
+                self._replicas.roll_back(settings_too=True)
+                reason = str(error)
+            except BaseException as error:
+                is_out_of_memory = memory.is_exhausted(error)
+                self._replicas.roll_back(settings_too=is_out_of_memory)
+                if not (is_out_of_memory and (smaller := next(choices, None))):
+                    raise
+                rounds, pieces, reason = smaller, pieces * 2, None
+            finally:
+                self._replicas.commit()
+            # Only here has the error let go of the failed attempt's activations.
+            if reason is None:
+                memory.release(self._replicas.devices, collect=True)
+                logger.info(f"Out of memory: running this step again, in {pieces} pieces a shard")
+            elif (tries := tries + 1) > _MOST_TRIES:
+                raise UsageError(
+                    f"In {_MOST_TRIES} tries, {reason}. Call those layers in one order."
+                )
+            else:
+                log = logger.debug if reason in self._told else logger.info
+                log(f"Running this step again: {reason}")
+                self._told.add(reason)

@@ -1,0 +1,53 @@
+"""What a training step is told, and what it returns."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dpengine.training.data.sharder import Rounds
+from dpengine.training.losses.meters import Meters
+from dpengine.training.losses.report import Report
+from dpengine.training.total_loss import TotalLoss
+
+
+@dataclass
+class StepResult:
+    rounds: Rounds
+    loss: TotalLoss
+    meters: Meters
+    outputs: list[Any] = field(default_factory=list)
+    """What the step function returned for each shard, if that was asked for."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """What it reported, merged over the shards."""
+    grad_norm: float = math.nan
+    is_finite: bool = True
+    """If the loss or its gradient is not finite, the model is left as it was."""
+    faulty_replicas: list[int] = field(default_factory=list)
+    """Those that are to blame for that."""
+    overflowed: bool = False
+    """Whether only the gradient was not finite."""
+    diverged: list[str] = field(default_factory=list)
+    """The state that forward left different between replicas, if this step looked for it."""
+    written_weights: list[str] = field(default_factory=list)
+    """The weights that forward wrote in any process, if this step looked for them."""
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether the gradient is finite, and anything counted towards the loss."""
+        return self.is_finite and "loss" in self.values
+
+    def add(self, outputs: Sequence[tuple[Report, list[Any]]]) -> None:
+        for report, kept in outputs:
+            self.meters.add(report)
+            self.outputs += kept
+
+
+class StepOptions(NamedTuple):
+    seed: Sequence[int]
+    """Numbers that fix the step's random draws, such as the run's seed and the step's number."""
+    keep_outputs: bool = False
+    while_devices_work: Callable[[], object] = lambda: None
+    """Work for the host, once the devices have been given all of theirs."""
+    before_update: Callable[[StepResult], object] = lambda result: None
+    """Called in every step, even one that is then skipped."""
