@@ -1,4 +1,4 @@
-"""Teaching the parallel core to split and join either back end's tensors, by cloud."""
+"""Registers both back ends' sparse tensors as batch types, which are split and joined by cloud."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

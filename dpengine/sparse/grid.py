@@ -1,4 +1,4 @@
-"""The coordinates of a sparse tensor, with the maps that layers have asked for."""
+"""The coordinates of a sparse tensor at one stride, with access to the cached kernel maps."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Which input row feeds which output row, through which offset of a kernel."""
+"""Builds kernel maps: the pairs of input and output rows for each offset of a kernel."""
 
 from typing import NamedTuple
 

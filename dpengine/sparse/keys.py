@@ -1,4 +1,4 @@
-"""Packing integer coordinates into single sortable keys."""
+"""Packs each row of integer coordinates into one integer key, for sorting and searching."""
 
 import math
 from typing import NamedTuple

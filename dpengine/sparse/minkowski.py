@@ -1,4 +1,4 @@
-"""Real MinkowskiEngine: importing it, and building its tensors safely on a replica's thread."""
+"""Imports MinkowskiEngine, and builds its sparse tensors safely on a replica's thread."""
 
 import collections
 import collections.abc

@@ -1,4 +1,4 @@
-"""Building a model's coordinate maps ahead of its forward pass, as in a loader's workers."""
+"""Builds a model's kernel maps before its forward pass, for example in a loader's workers."""
 
 import torch
 from torch import nn

@@ -1,4 +1,7 @@
-"""All that has been worked out from one input's coordinates, and its form for travel."""
+"""The cache of one input's coordinates at every stride, and of the kernel maps between them.
+
+It is packed into a single tensor when it is pickled or copied to another device.
+"""
 
 from dataclasses import dataclass, field
 from itertools import islice

@@ -1,4 +1,4 @@
-"""A point cloud as a data set's sample, and samples as a batch."""
+"""Turns a point cloud into a voxelised sample, and collates samples into a batch."""
 
 from collections.abc import Callable, Mapping, Sequence
 

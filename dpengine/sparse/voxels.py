@@ -1,4 +1,4 @@
-"""From points to voxels, and back."""
+"""Groups points into voxels, and maps the voxels' values back to the points."""
 
 from typing import NamedTuple
 

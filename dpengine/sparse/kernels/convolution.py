@@ -1,4 +1,4 @@
-"""The sparse convolution itself: gather, multiply and add up, with its own backward."""
+"""The autograd function of the sparse convolution, which gathers, multiplies and sums rows."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Large CPU tensors with few page faults, which are slow and take a lock that threads share."""
+"""Allocates large CPU tensors with few page faults.
+
+Page faults are slow, and they take a lock that all threads share.
+"""
 
 import math
 import threading

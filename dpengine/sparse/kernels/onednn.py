@@ -1,4 +1,4 @@
-"""Matrix products in fp32 by oneDNN, where torch's usual MKL leaves the widest registers unused."""
+"""Runs float32 matrix products with oneDNN on AMD processors, where MKL doesn't use AVX-512."""
 
 from functools import cache
 

@@ -1,8 +1,10 @@
 """Two ways to gather a route's source rows and multiply them. Each gives up to two results.
 
-With a `kernel`: for each target, the sum of its sources times their offsets' matrices.
-With `partners`, a row of zeros and then one for each target: for each offset, the sum over its
-pairs of the outer product of partner and source.
+Given a `kernel`, the first result has a row for each target: the sum of its source rows, each
+multiplied by the matrix of its kernel offset.
+
+Given `partners` (a row of zeros, and then a row for each target), the second result has a matrix
+for each offset: the outer product of partner and source row, summed over that offset's pairs.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""One direction of a kernel map, laid out for matrix products."""
+"""The route: one direction of a kernel map, with its pairs arranged for matrix products."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The pieces that a network is written in, from either back end."""
+"""One interface to the layers of both back ends: the built-in one and MinkowskiEngine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""MinkUNet (Choy, Gwak and Savarese, CVPR 2019), named as MinkowskiEngine's checkpoints are."""
+"""MinkUNet (Choy, Gwak and Savarese, CVPR 2019), with MinkowskiEngine's parameter names."""
 
 from collections.abc import Callable
 from contextlib import nullcontext

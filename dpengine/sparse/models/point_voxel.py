@@ -1,6 +1,6 @@
-"""A sparse UNet fused with a branch that sees every point.
+"""A sparse UNet combined with a branch that processes every point.
 
-In the manner of FusionNet (Zhang et al., ECCV 2020) and SPVCNN (Tang et al., ECCV 2020).
+The design follows FusionNet (Zhang et al., ECCV 2020) and SPVCNN (Tang et al., ECCV 2020).
 """
 
 from typing import Any
