@@ -15,9 +15,10 @@ import dpengine as dp
 from benchmarks.timing import in_turn, summary
 from dpengine import kitti
 from dpengine.kitti.checking import examine
+from dpengine.kitti.classes import OFFICIAL
 from dpengine.kitti.folders import OFFICIAL_SCANS
-from dpengine.kitti.labels import OFFICIAL, SPLITS
 from dpengine.kitti.recipe import PRESETS
+from dpengine.lidar.label_map import SPLITS
 
 
 def loading(data, repeats):

@@ -7,12 +7,15 @@ from pathlib import Path
 
 
 @contextmanager
-def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
+def replacing(path: Path, durable: bool = False, concurrent: bool = False) -> Iterator[Path]:
     """Yield a temporary path to fill. That file then takes the place of `path` in one move.
 
     A `durable` file is on the disk before the move, so that it also survives a power cut.
+    Set `concurrent` where no lock keeps other processes from writing the same path. Each then has
+    a temporary name of its own, so the next write no longer removes a file that a kill left.
     """
-    partial = path.with_name(f".{path.name}.partial")
+    owner = f".{os.getpid()}" if concurrent else ""
+    partial = path.with_name(f".{path.name}{owner}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.unlink(missing_ok=True)  # one that a kill left may be a link to a good file

@@ -8,7 +8,7 @@ import textwrap
 
 import dpengine
 from dpengine import hooks, kitti, sparse
-from dpengine.kitti.arguments import add_commands
+from dpengine.cli.kitti_arguments import add_commands
 
 INTRODUCTION = """\
 # API reference

@@ -3,10 +3,14 @@
 import json
 
 import numpy as np
+import torch
 
+from dpengine import kitti
 from dpengine.__main__ import main
+from dpengine.kitti.classes import OFFICIAL
 
 SCAN, LABELS = "sequences/08/velodyne/000000.bin", "sequences/08/labels/000000.label"
+PREDICTION = "sequences/08/predictions/000000.label"
 
 # Cars and the rest, on other splits.
 LABEL_MAP = """\
@@ -62,12 +66,29 @@ def five_floats(values):
     return np.pad(values.reshape(-1, 4), ((0, 0), (0, 1)))
 
 
+def training_ids(raw):
+    return (OFFICIAL.to_classes(raw).clip(-1) + 1).astype("u4")
+
+
 def predictions_from(data, out, change=lambda raw: raw):
     folder = out / "sequences/08/predictions"
     folder.mkdir(parents=True)
     for path in data.glob("sequences/08/labels/*.label"):
         change(np.fromfile(path, "<u4")).tofile(folder / path.name)
     return out
+
+
+def unscaled(features):
+    """Spelt out, because stored weights depend on these numbers."""
+    return features[:, :4] * torch.tensor([20, 8, 1, 0.15]) + torch.tensor([0, 0, -1, 0.3])
+
+
+def validation(data, **options):
+    return kitti.SemanticKitti(data, "val", 0.2, **options)
+
+
+def score(data, predictions):
+    return "score", "--data", data, "--predictions", predictions
 
 
 def run(*arguments):

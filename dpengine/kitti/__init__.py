@@ -1,12 +1,14 @@
 """SemanticKITTI (Behley et al., ICCV 2019): its scans and labels, and steps for the Engine."""
 
-from dpengine.kitti.augmentation import Augmentation
+from dpengine.kitti.classes import CLASSES
 from dpengine.kitti.dataset import SemanticKitti
-from dpengine.kitti.labels import CLASSES, LabelMap
-from dpengine.kitti.pictures import Pictures
-from dpengine.kitti.steps import prediction_step, scoring_step, training_step
+from dpengine.kitti.evaluation import scoring_step
 from dpengine.kitti.synthetic import write_synthetic
-from dpengine.kitti.tables import score_table
+from dpengine.lidar.augmentation import Augmentation
+from dpengine.lidar.label_map import LabelMap
+from dpengine.lidar.pictures import Pictures
+from dpengine.lidar.steps import prediction_step, training_step
+from dpengine.lidar.tables import score_table
 from dpengine.sparse.samples import collate
 from dpengine.sparse.voxels import IGNORED
 

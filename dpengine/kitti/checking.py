@@ -1,4 +1,4 @@
-"""Examining a data folder: what is there, what is missing and what is broken."""
+"""Checks a SemanticKITTI folder, and reports which files are present, missing or broken."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,9 +6,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from dpengine.errors import UsageError
-from dpengine.kitti import files
-from dpengine.kitti.folders import OFFICIAL_SCANS, Scan, Tree, listed
-from dpengine.kitti.labels import OFFICIAL, SPLITS, LabelMap
+from dpengine.kitti.classes import OFFICIAL
+from dpengine.kitti.folders import OFFICIAL_SCANS, Scan, SequenceFiles, listed
+from dpengine.lidar import files
+from dpengine.lidar.label_map import SPLITS, LabelMap
 from dpengine.log import plural
 
 _SCANS_TO_READ = 200
@@ -16,7 +17,7 @@ _MOST_SHOWN = 20
 
 
 @dataclass
-class Findings:
+class FolderReport:
     table: list[tuple[str, ...]] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     doubtful: list[str] = field(default_factory=list)
@@ -40,10 +41,15 @@ class Findings:
 
 def examine(
     data: Path, labels: Path | None, label_map: LabelMap, remission_max: float, read_all: bool
-) -> Findings:
+) -> FolderReport:
     """Checks every file's size, and the contents of all or of a sample from each sequence."""
-    findings = Findings()
-    scans = _list(Tree(data, "velodyne"), Tree(labels or data, "labels"), label_map, findings)
+    findings = FolderReport()
+    scans = _list(
+        SequenceFiles(data, "velodyne"),
+        SequenceFiles(labels or data, "labels"),
+        label_map,
+        findings,
+    )
     step = 1 if read_all else -(-len(scans) // _SCANS_TO_READ)
     findings.scans, odd_remission = len(scans), []
     for index, scan in enumerate(tqdm(scans, "checking", unit="scan", disable=None)):
@@ -71,7 +77,9 @@ def examine(
     return findings
 
 
-def _list(tree: Tree, label_tree: Tree, label_map: LabelMap, findings: Findings) -> list[Scan]:
+def _list(
+    tree: SequenceFiles, label_tree: SequenceFiles, label_map: LabelMap, findings: FolderReport
+) -> list[Scan]:
     """Every scan of a split, once. Notes what is there and what is missing."""
     scans: dict[int, list[Scan]] = {}
     for split in SPLITS:
@@ -107,6 +115,6 @@ def _list(tree: Tree, label_tree: Tree, label_map: LabelMap, findings: Findings)
     return [scan for sequence in sorted(scans) for scan in scans[sequence]]
 
 
-def _gaps(tree: Tree, sequence: int, frames: set[int]) -> str:
+def _gaps(tree: SequenceFiles, sequence: int, frames: set[int]) -> str:
     more = f" and {len(frames) - 1} more" * (len(frames) > 1)
     return f"{tree.expected(sequence, min(frames))}{more}"

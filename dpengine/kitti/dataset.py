@@ -1,28 +1,15 @@
-"""A split's scans as voxelised samples."""
+"""The data set that reads one split of a SemanticKITTI folder."""
 
-import math
-import warnings
+from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import Dataset
-
-from dpengine.errors import UsageError
-from dpengine.kitti import features as described
-from dpengine.kitti import files
-from dpengine.kitti.augmentation import Augmentation, Augmenter, Cloud
-from dpengine.kitti.folders import PathLike, Scan, find_split
-from dpengine.kitti.labels import OFFICIAL, LabelMap
-from dpengine.sparse.samples import assemble, collate
-from dpengine.sparse.voxels import IGNORED, Voxels
-
-_SCANS_TO_COUNT = 200
-_LEAST_SHARE = 0.02  # keeps the rarest classes from taking over the loss
-_MIRRORS = np.array([[1, 1, 1, 1], [1, -1, 1, 1], [-1, 1, 1, 1], [-1, -1, 1, 1]], dtype=np.float32)
+from dpengine.kitti.classes import MOVABLE, OFFICIAL
+from dpengine.kitti.folders import PathLike, find_split
+from dpengine.lidar.augmentation import Augmentation, Augmenter
+from dpengine.lidar.dataset import ScanDataset
+from dpengine.lidar.label_map import LabelMap
 
 
-class SemanticKitti(Dataset[dict[str, Tensor]]):
+class SemanticKitti(ScanDataset):
     """One split ("train", "val" or "test") of a SemanticKITTI folder.
 
     Samples have the fields of `sparse.make_sample`. Unless they are augmented, the fields of
@@ -50,78 +37,22 @@ class SemanticKitti(Dataset[dict[str, Tensor]]):
         features: str = "plain",
         point_features: bool = False,
     ) -> None:
-        if features not in described.CHANNELS:
-            raise UsageError(f"features must be one of {[*described.CHANNELS]}, not {features!r}.")
-        if not 0 < remission_max < math.inf:
-            raise UsageError(f"remission_max must be above 0, such as 255, not {remission_max}.")
         labels = split != "test" if labels is None else labels
         augment = split == "train" if augment is None else augment
         augment = Augmentation() if augment is True else augment
         self.split = find_split(data, split, data if labels is True else labels or None, label_map)
-        self.label_map = label_map
-        self._augmenter = Augmenter(augment, label_map) if augment else None
-        self._voxel_size, self._remission_max = voxel_size, remission_max
-        self._features, self._has_point_features = features, point_features
-        self._has_warned = False
-        # Now, and not hours into training or once in each of a loader's workers.
-        for scan in self.split.scans:
-            files.check_sizes(scan.points, scan.labels)
+        super().__init__(
+            self.split.scans,
+            label_map,
+            voxel_size,
+            remission_max=remission_max,
+            augmenter=Augmenter(augment, label_map, MOVABLE) if augment else None,
+            features=features,
+            point_features=point_features,
+        )
+        # A wrong format or scale shows now, and not once in each of a loader's workers.
         for scan in {scan.sequence: scan for scan in reversed(self.split.scans)}.values():
             self._read(scan)
 
-    def __len__(self) -> int:
-        return len(self.split.scans)
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        if not self._augmenter:
-            return self._sample(self._read(self.split.scans[index]))
-        cloud = self._augmenter(
-            self._usable(index), lambda: self._usable(int(torch.randint(len(self), ())))
-        )
-        return self._sample(cloud)
-
-    def mirrored(self, index: int) -> list[dict[str, Tensor]]:
-        """Four batches: the scan as it is, and mirrored in y, x and both. Steps average them."""
-        points, labels = self._read(self.split.scans[index])
-        with np.errstate(invalid="ignore"):
-            return [collate([self._sample(Cloud(points * each, labels))]) for each in _MIRRORS]
-
-    def class_weights(self, balance: float = 0.5) -> Tensor:
-        """Each class's share of the points, to the power of minus `balance`, for a loss."""
-        paths = [scan.labels for scan in self.split.scans if scan.labels]
-        if not paths:
-            raise UsageError("Class weights need labels, and this split was opened without.")
-        counts = torch.zeros(len(self.label_map.classes))
-        for path in paths[:: -(-len(paths) // _SCANS_TO_COUNT)]:
-            labels = torch.from_numpy(files.read_labels(path, self.label_map))
-            counts += labels[labels >= 0].bincount(minlength=len(counts))
-        return (counts / counts.sum().clamp(min=1) + _LEAST_SHARE).pow(-balance)
-
-    def _read(self, scan: Scan) -> Cloud:
-        points = files.read_points(scan.points)
-        if not self._has_warned and (doubt := files.remission_doubt(points, self._remission_max)):
-            self._has_warned = True
-            warnings.warn(f"{scan.points} has {doubt}", stacklevel=3)
-        if self._remission_max != 1:
-            with np.errstate(all="ignore"):
-                points[:, 3] /= self._remission_max
-        if not scan.labels:
-            return Cloud(points, np.full(len(points), IGNORED))
-        files.require_label_count(scan.labels, len(points), scan.points)
-        return Cloud(points, files.read_labels(scan.labels, self.label_map))
-
-    def _usable(self, index: int) -> Cloud:
-        cloud = self._read(self.split.scans[index])
-        usable = files.usable(cloud.points)
-        return cloud if usable.all() else cloud.only(usable)
-
-    def _sample(self, cloud: Cloud) -> dict[str, Tensor]:
-        points, usable = map(torch.from_numpy, (cloud.points, files.usable(cloud.points)))
-        labels = torch.from_numpy(cloud.labels) if self.split.scans[0].labels else None
-        return assemble(points[:, :3], points, usable, self._voxel_size, labels, self._describe)
-
-    def _describe(self, points: Tensor, voxels: Voxels) -> dict[str, Tensor]:
-        fields = {"features": described.of_voxels(self._features, points, voxels)}
-        if self._has_point_features:
-            fields["point_features"] = described.of_points(self._features, points, self._voxel_size)
-        return fields
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, scans=state["split"].scans)  # older pickles have only the split

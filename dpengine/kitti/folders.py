@@ -1,4 +1,4 @@
-"""Finding scans, labels and predictions in users' folders."""
+"""Finds scans, labels and predictions in folders with SemanticKITTI's layout."""
 
 import os
 from collections.abc import Iterable
@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dpengine.errors import UsageError
-from dpengine.kitti.labels import OFFICIAL, SPLITS, LabelMap
+from dpengine.kitti.classes import OFFICIAL
+from dpengine.lidar.label_map import SPLITS, LabelMap
 from dpengine.log import plural
 
 PathLike = str | os.PathLike[str]
@@ -30,7 +31,7 @@ _SOURCES = {
 }
 
 
-class Tree:
+class SequenceFiles:
     """The files `sequences/NN/KIND/NNNNNN.*` of one kind: "velodyne", "labels" or "predictions"."""
 
     def __init__(self, folder: PathLike, kind: str) -> None:
@@ -137,12 +138,12 @@ def find_split(
 ) -> Split:
     """The split's scans in order. Given a folder of `labels`, those that have some in it."""
     sequences = sequences_of(name, label_map)
-    tree = Tree(data, "velodyne")
+    tree = SequenceFiles(data, "velodyne")
     if not (points := tree.files(sequences)):
         raise tree.lacks(name, sequences)
     paired, label_files = list(points), {}
     if labels is not None:
-        label_tree = Tree(labels, "labels")
+        label_tree = SequenceFiles(labels, "labels")
         label_files = label_tree.files(sequences)
         if not (paired := [key for key in points if key in label_files]):
             raise label_tree.lacks(name, sequences)
@@ -160,10 +161,12 @@ def find_split(
 
 def find_scan(data: PathLike, labels: PathLike, sequence: int, frame: int | None) -> Scan:
     """A frame, by default the sequence's first, with its labels if it has any."""
-    tree = Tree(data, "velodyne")
+    tree = SequenceFiles(data, "velodyne")
     frame = min(tree.frames(sequence), default=0) if frame is None else frame
     return Scan(
-        sequence, tree.file(sequence, frame), Tree(labels, "labels").frames(sequence).get(frame)
+        sequence,
+        tree.file(sequence, frame),
+        SequenceFiles(labels, "labels").frames(sequence).get(frame),
     )
 
 

@@ -1,4 +1,4 @@
-"""Training, evaluating and predicting by a recipe: what the commands do."""
+"""Trains, evaluates and predicts with the settings of a `Recipe`."""
 
 import os
 import warnings
@@ -21,21 +21,23 @@ from dpengine.engine import Engine
 from dpengine.errors import InexactWarning, UsageError
 from dpengine.kitti.dataset import SemanticKitti
 from dpengine.kitti.folders import Scan
-from dpengine.kitti.pictures import Pictures
 from dpengine.kitti.recipe import Recipe
-from dpengine.kitti.schedules import SCHEDULES
-from dpengine.kitti.steps import Views, prediction_step, scoring_step, training_step
+from dpengine.lidar.pictures import Pictures
+from dpengine.lidar.schedules import SCHEDULES
+from dpengine.lidar.steps import Views, prediction_step, scoring_step, training_step
 from dpengine.log import is_main_process, logger, plural
 from dpengine.sparse.models.minkunet import PLANS
 from dpengine.sparse.samples import collate
 from dpengine.training.run_dir import holds_a_run
 from dpengine.training.state import State
 
-Places = Sequence[torch.device]
+LocalDevices = Sequence[torch.device]
 """This process's devices."""
 
 
-def train(recipe: Recipe, run_dir: Path, places: Places, resume: bool = False) -> dict[str, Any]:
+def train(
+    recipe: Recipe, run_dir: Path, places: LocalDevices, resume: bool = False
+) -> dict[str, Any]:
     """The validation scores of the final weights."""
     if not resume and holds_a_run(run_dir):
         raise UsageError(f"{run_dir} already holds a run. Choose another, or add --resume.")
@@ -91,10 +93,12 @@ def train(recipe: Recipe, run_dir: Path, places: Places, resume: bool = False) -
     return recorder.scores or engine.evaluate(val_loader, scoring)
 
 
-class Trained:
+class TrainedModel:
     """A run's model, with the weights of one of its checkpoints."""
 
-    def __init__(self, recipe: Recipe, run_dir: Path, places: Places, checkpoint: str) -> None:
+    def __init__(
+        self, recipe: Recipe, run_dir: Path, places: LocalDevices, checkpoint: str
+    ) -> None:
         # Weights are interchangeable, and the built-in back end is on every machine.
         self._recipe = recipe = replace(recipe, backend="builtin")
         precision = _precision(recipe, places)
@@ -158,7 +162,7 @@ class _Batches(Dataset[Views]):
 
 
 def _one_by_one(
-    dataset: SemanticKitti, indices: Sequence[int], recipe: Recipe, devices: Places
+    dataset: SemanticKitti, indices: Sequence[int], recipe: Recipe, devices: LocalDevices
 ) -> DataLoader[Views]:
     batches = _Batches(dataset, recipe.tta)
     return DataLoader(batches, None, sampler=indices, num_workers=_workers(recipe, devices))
@@ -171,7 +175,7 @@ def _spread(scans: int, recipe: Recipe) -> list[int]:
     return [index * scans // count for index in range(count)]
 
 
-def _workers(recipe: Recipe, devices: Places) -> int:
+def _workers(recipe: Recipe, devices: LocalDevices) -> int:
     gpus = sum(device.type != "cpu" for device in devices)  # CPU replicas need the cores themselves
     # The processes that torchrun starts on one machine share its cores.
     cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -179,7 +183,7 @@ def _workers(recipe: Recipe, devices: Places) -> int:
     return suited if recipe.workers is None else recipe.workers
 
 
-def _precision(recipe: Recipe, devices: Places) -> str:
+def _precision(recipe: Recipe, devices: LocalDevices) -> str:
     """For "auto", what the hardware has: emulated, half precision is many times slower."""
     if recipe.precision != "auto":
         return recipe.precision

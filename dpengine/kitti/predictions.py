@@ -1,4 +1,4 @@
-"""Files of predictions: writing them, packing them as a submission, and scoring them."""
+"""Writes prediction files, packs them as a submission to the benchmark, and scores them."""
 
 import time
 import warnings
@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from dpengine.errors import UsageError
-from dpengine.kitti import files
-from dpengine.kitti.folders import Scan, Split, Tree, listed, sequences_of
-from dpengine.kitti.labels import LabelMap
-from dpengine.kitti.output import replacing
-from dpengine.kitti.scoring import accuracy, class_iou, confusion_matrix, mean_iou
+from dpengine.kitti.folders import Scan, SequenceFiles, Split, listed, sequences_of
+from dpengine.lidar import files
+from dpengine.lidar.label_map import LabelMap
+from dpengine.lidar.output import open_output
+from dpengine.lidar.scoring import accuracy, class_iou, confusion_matrix, mean_iou
 from dpengine.log import logger, plural
 
 Writer = Callable[[Scan, bytes], None]
@@ -26,7 +26,7 @@ Writer = Callable[[Scan, bytes], None]
 
 def folder_writer(root: Path) -> Writer:
     def write(scan: Scan, contents: bytes) -> None:
-        with replacing(root / scan.prediction_name) as file:
+        with open_output(root / scan.prediction_name) as file:
             file.write(contents)
 
     return write
@@ -50,7 +50,7 @@ def submission_writer(path: Path, split: Split) -> Iterator[Writer]:
             f"submission will have {len(split.scans)}. `dpengine kitti check` shows the gaps.",
             stacklevel=3,
         )
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with open_output(path) as file, zipfile.ZipFile(file, "w") as archive:
 
         def add(name: str, contents: bytes = b"") -> None:
             entry = zipfile.ZipInfo(name, time.localtime()[:6])
@@ -89,8 +89,11 @@ def _pairs(
 ) -> list[tuple[Path, Path]]:
     """Each file of labels with its prediction, once all their sizes have been checked."""
     sequences = sequences_of(split, label_map)
-    truth_tree, predicted_tree = Tree(labels or data, "labels"), Tree(predictions, "predictions")
-    scans = Tree(data, "velodyne").files(sequences)
+    truth_tree, predicted_tree = (
+        SequenceFiles(labels or data, "labels"),
+        SequenceFiles(predictions, "predictions"),
+    )
+    scans = SequenceFiles(data, "velodyne").files(sequences)
     truths, predicted = truth_tree.files(sequences), predicted_tree.files(sequences)
     if not truths:
         raise truth_tree.lacks(split, sequences)

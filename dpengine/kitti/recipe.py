@@ -1,4 +1,7 @@
-"""The settings of a training run, as presets and as a file in the run folder."""
+"""The recipe, which holds every setting of a training run, and its presets.
+
+A run stores its recipe as recipe.json, so that later commands use the same settings.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field, fields
@@ -6,13 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from dpengine.errors import UsageError
-from dpengine.kitti.augmentation import MIXES, Augmentation
+from dpengine.kitti.classes import OFFICIAL
 from dpengine.kitti.dataset import SemanticKitti
-from dpengine.kitti.features import CHANNELS, POINT_CHANNELS
-from dpengine.kitti.kinds import INTERVAL, NAMES, POSITIVE, SWITCH, Kind, choice, number, whole
-from dpengine.kitti.labels import OFFICIAL, LabelMap
-from dpengine.kitti.output import replacing
-from dpengine.kitti.schedules import SCHEDULES
+from dpengine.lidar.augmentation import MIXES, Augmentation
+from dpengine.lidar.features import CHANNELS, POINT_CHANNELS
+from dpengine.lidar.label_map import LabelMap
+from dpengine.lidar.output import open_output
+from dpengine.lidar.schedules import SCHEDULES
+from dpengine.lidar.setting_types import (
+    INTERVAL,
+    NAMES,
+    POSITIVE,
+    SWITCH,
+    SettingType,
+    choice,
+    number,
+    whole,
+)
 from dpengine.sparse import MinkUNet, PointVoxelNet
 from dpengine.sparse.models import backends
 from dpengine.sparse.models.minkunet import PLANS
@@ -21,7 +34,7 @@ FILE_NAME = "recipe.json"
 _FORMAT_VERSION = 1
 
 
-def _setting(default: Any, kind: Kind, meaning: str) -> Any:
+def _setting(default: Any, kind: SettingType, meaning: str) -> Any:
     """A field that is checked, and that has a flag."""
     return field(default=default, metadata={"kind": kind, "meaning": meaning})
 
@@ -117,7 +130,7 @@ class Recipe:
 
     def save(self, run_dir: Path) -> None:
         text = json.dumps({"format_version": _FORMAT_VERSION, **self.contents()}, indent=2)
-        with replacing(run_dir / FILE_NAME) as file:
+        with open_output(run_dir / FILE_NAME) as file:
             file.write(f"{text}\n".encode())
 
     @classmethod

@@ -1,10 +1,10 @@
-"""A random street along the x axis, built from solids of all 19 classes."""
+"""Builds a random street along the x axis, from solids of all 19 classes."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from dpengine.kitti.lidar import Solid, Triple
+from dpengine.lidar.simulated_sensor import Solid, Triple
 
 _GROUND = -1.73  # below the sensor, as on KITTI's car
 _LENGTH = 90.0

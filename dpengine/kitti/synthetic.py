@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpengine.errors import UsageError
-from dpengine.kitti import lidar
+from dpengine.kitti.classes import CLASSES, OFFICIAL
 from dpengine.kitti.folders import SYNTHETIC_NOTE
-from dpengine.kitti.labels import CLASSES, OFFICIAL
 from dpengine.kitti.street import street
+from dpengine.lidar import simulated_sensor
 from dpengine.sparse.voxels import IGNORED
 
 _RANGE = 50.0
@@ -29,7 +29,7 @@ def write_synthetic(
         raise UsageError(f"{root} holds sequences that aren't synthetic. Choose another folder.")
     root.mkdir(parents=True, exist_ok=True)
     (root / SYNTHETIC_NOTE).write_text("Synthetic scans made by dpengine. Not SemanticKITTI.\n")
-    directions = lidar.rays(beams, columns)
+    directions = simulated_sensor.rays(beams, columns)
     sequences = [*OFFICIAL.train, *OFFICIAL.val, *OFFICIAL.test]
     for sequence in sequences:
         folder = root / "sequences" / f"{sequence:02}"
@@ -44,10 +44,10 @@ def write_synthetic(
 
 
 def _scan(
-    directions: lidar.Floats, rng: np.random.Generator
+    directions: simulated_sensor.Floats, rng: np.random.Generator
 ) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
     solids = street(rng)
-    distances, which = lidar.cast(directions, solids)
+    distances, which = simulated_sensor.cast(directions, solids)
     returned = distances < _RANGE
     classes = np.array([CLASSES.index(solid.label) for solid in solids])[which[returned]]
     roughness = np.where(classes == CLASSES.index("vegetation"), 0.25, 0.02)

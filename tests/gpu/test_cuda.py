@@ -231,7 +231,7 @@ def test_replicas_on_one_gpu_may_each_flatten_an_rnn(monkeypatch):
 def test_the_built_in_layers_add_no_floats_with_atomics():
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    from dpengine.kitti.lovasz import lovasz_softmax
+    from dpengine.lidar.lovasz import lovasz_softmax
 
     class Operations(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -1,4 +1,4 @@
-"""The recipes' schedules of the learning rate."""
+"""The learning-rate schedules that a training recipe can choose by name."""
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, MultiStepLR, OneCycleLR

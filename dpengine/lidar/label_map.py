@@ -1,4 +1,8 @@
-"""The map between the raw ids in label files and the classes that are learnt and scored."""
+"""The label map, which converts the raw ids in label files to classes and back.
+
+A raw id is the number that a file stores. A class is an index into the network's outputs. Several
+raw ids may share one class, and others are ignored in training and scoring.
+"""
 
 import os
 from dataclasses import dataclass
@@ -8,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dpengine.kitti.label_yaml import read_label_yaml
+from dpengine.lidar.label_yaml import read_label_yaml
 from dpengine.sparse.voxels import IGNORED
 
 UNKNOWN = -1
@@ -55,34 +59,3 @@ class LabelMap:
         for index, ids in enumerate(self.raw_ids):
             table[list(ids)] = index
         return table
-
-
-_OFFICIAL = {
-    "car": ((10, 252), "6496F5"),
-    "bicycle": ((11,), "64E6F5"),
-    "motorcycle": ((15,), "1E3C96"),
-    "truck": ((18, 258), "501EB4"),
-    "other-vehicle": ((20, 13, 16, 256, 257, 259), "0000FF"),
-    "person": ((30, 254), "FF1E1E"),
-    "bicyclist": ((31, 253), "FF28C8"),
-    "motorcyclist": ((32, 255), "961E5A"),
-    "road": ((40, 60), "FF00FF"),
-    "parking": ((44,), "FF96FF"),
-    "sidewalk": ((48,), "4B004B"),
-    "other-ground": ((49,), "AF004B"),
-    "building": ((50,), "FFC800"),
-    "fence": ((51,), "FF7832"),
-    "vegetation": ((70,), "00AF00"),
-    "trunk": ((71,), "873C00"),
-    "terrain": ((72,), "96F050"),
-    "pole": ((80,), "FFF096"),
-    "traffic-sign": ((81,), "FF0000"),
-}
-
-OFFICIAL = LabelMap(
-    classes=tuple(_OFFICIAL),
-    raw_ids=tuple(ids for ids, _ in _OFFICIAL.values()),
-    colors=tuple(tuple(bytes.fromhex(color)) for _, color in _OFFICIAL.values()),
-    ignored_ids=(0, 1, 52, 99),
-)
-CLASSES = OFFICIAL.classes

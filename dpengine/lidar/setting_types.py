@@ -1,4 +1,4 @@
-"""The kinds of value that a setting can have: how each is typed, and what it may be."""
+"""The types of a recipe's settings. Each parses a value from text, and says if it is valid."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -10,15 +10,15 @@ from dpengine.training.trigger import Trigger
 
 
 @dataclass(frozen=True)
-class Kind:
+class SettingType:
     placeholder: str
     expected: str
     parse: Callable[[str], Any]
     accepts: Callable[[Any], bool]
 
-    def or_none(self, word: str) -> "Kind":
+    def or_none(self, word: str) -> "SettingType":
         """The same, or None, which is typed as `word`."""
-        return Kind(
+        return SettingType(
             f"{self.placeholder}|{word}",
             f"{self.expected}, or {word}",
             lambda text: None if text == word else self.parse(text),
@@ -26,22 +26,26 @@ class Kind:
         )
 
 
-def whole(least: int) -> Kind:
+def whole(least: int) -> SettingType:
     expected = f"a whole number of {least} or more"
-    return Kind("N", expected, int, lambda value: type(value) is int and least <= value < 2**63)
+    return SettingType(
+        "N", expected, int, lambda value: type(value) is int and least <= value < 2**63
+    )
 
 
-def number(least: float, most: float = math.inf) -> Kind:
+def number(least: float, most: float = math.inf) -> SettingType:
     def accepts(value: Any) -> bool:
         return type(value) in (int, float) and least <= value <= most and value < math.inf
 
     limits = f"from {least:g} to {most:g}" if most < math.inf else f"of {least:g} or more"
-    return Kind("X", f"a number {limits}", float, accepts)
+    return SettingType("X", f"a number {limits}", float, accepts)
 
 
-def choice(options: Iterable[str]) -> Kind:
+def choice(options: Iterable[str]) -> SettingType:
     names = list(options)
-    return Kind("|".join(names), f"one of {', '.join(names)}", str, lambda value: value in names)
+    return SettingType(
+        "|".join(names), f"one of {', '.join(names)}", str, lambda value: value in names
+    )
 
 
 def _is_interval(value: Any) -> bool:
@@ -52,10 +56,10 @@ def _is_interval(value: Any) -> bool:
     return True
 
 
-SWITCH = Kind("", "true or false", bool, lambda value: isinstance(value, bool))
-POSITIVE = Kind("X", "a number above 0", float, lambda x: number(0).accepts(x) and x > 0)
-INTERVAL = Kind("INTERVAL", 'such as "500 steps", "1 epoch" or "15 min"', str, _is_interval)
-NAMES = Kind(
+SWITCH = SettingType("", "true or false", bool, lambda value: isinstance(value, bool))
+POSITIVE = SettingType("X", "a number above 0", float, lambda x: number(0).accepts(x) and x > 0)
+INTERVAL = SettingType("INTERVAL", 'such as "500 steps", "1 epoch" or "15 min"', str, _is_interval)
+NAMES = SettingType(
     "A,B",
     "names with commas between them",
     lambda text: tuple(name.strip() for name in text.split(",") if name.strip()),

@@ -1,4 +1,4 @@
-"""A recipe's settings as command-line flags, and the recipe that given flags ask for."""
+"""Makes a flag for each setting of a `Recipe`, and builds a `Recipe` from the given flags."""
 
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterable
@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from dpengine.errors import UsageError
-from dpengine.kitti.kinds import SWITCH, Kind
-from dpengine.kitti.labels import LabelMap
 from dpengine.kitti.recipe import FILE_NAME, PRESETS, SETTINGS, Recipe
+from dpengine.lidar.label_map import LabelMap
+from dpengine.lidar.setting_types import SWITCH, SettingType
 from dpengine.training.run_dir import holds_a_run
 
 # The others would not fit the checkpoint, or would make the record untrue of the steps so far.
@@ -29,7 +29,7 @@ def add_settings(parser: ArgumentParser, names: Iterable[str], default: str | No
         parser.add_argument(_flag(name), default=SUPPRESS, help=f"{meaning} ({note})", **options)
 
 
-def parser_of(kind: Kind) -> Callable[[str], Any]:
+def parser_of(kind: SettingType) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         try:
             if kind.accepts(value := kind.parse(text)):

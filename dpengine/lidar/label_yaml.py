@@ -1,4 +1,4 @@
-"""Reading a label map in the official tool's YAML layout."""
+"""Reads and validates a label map in the YAML layout of the official SemanticKITTI tool."""
 
 import colorsys
 import unicodedata

@@ -1,10 +1,10 @@
-"""Random changes to a training scan.
+"""Data augmentation for training scans: rotation, mirroring, scaling, mixing and slicing.
 
-All draw from torch's generator, which DataLoader seeds separately in each worker.
+Every random number comes from torch's generator, which DataLoader seeds separately in each worker.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,11 +13,10 @@ import torch
 from numpy.typing import NDArray
 
 from dpengine.errors import UsageError
-from dpengine.kitti.files import Points
-from dpengine.kitti.labels import CLASSES, LabelMap
+from dpengine.lidar.files import Points
+from dpengine.lidar.label_map import LabelMap
 
 MIXES = ("none", "laser", "polar", "both")
-_MOVABLE = CLASSES[:8]
 _LOWEST_PITCH, _HIGHEST_PITCH = -25, 3  # degrees: the view of KITTI's sensor
 
 
@@ -61,20 +60,23 @@ class Augmentation:
 
 
 class Augmenter:
-    """Applies an `Augmentation` to the scans of one data set."""
+    """Applies an `Augmentation` to the scans of one data set.
 
-    def __init__(self, settings: Augmentation, label_map: LabelMap) -> None:
+    PolarMix pastes the `movable` classes, unless the settings name others.
+    """
+
+    def __init__(self, settings: Augmentation, label_map: LabelMap, movable: Sequence[str]) -> None:
         if unknown := set(settings.paste or ()) - set(label_map.classes):
             raise UsageError(
                 f"There is no class {min(unknown)!r} to paste. The classes are "
                 f"{', '.join(label_map.classes)}."
             )
-        pasted = _MOVABLE if settings.paste is None else settings.paste
+        pasted = movable if settings.paste is None else settings.paste
         self._pasted = [n for n, name in enumerate(label_map.classes) if name in pasted]
         self._settings = settings
 
     def __call__(self, cloud: Cloud, another: Callable[[], Cloud]) -> Cloud:
-        """Takes and gives usable points alone."""
+        """Every given point must be `files.usable`. `another` reads a second scan to mix in."""
         settings = self._settings
         if settings.mix == "laser" or (settings.mix == "both" and _uniform() < 0.5):
             mixed = laser_mix(cloud, another())

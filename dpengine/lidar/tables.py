@@ -1,4 +1,4 @@
-"""Scores as text for a terminal, a spreadsheet and a program."""
+"""Formats scores as a text table, as CSV and as JSON."""
 
 import csv
 import io

@@ -1,4 +1,7 @@
-"""The Lovász-softmax loss (Berman, Triki and Blaschko, CVPR 2018): a smooth 1 - mIoU."""
+"""The Lovász-softmax loss, a differentiable substitute for one minus the mean IoU.
+
+It was published by Berman, Triki and Blaschko (CVPR 2018).
+"""
 
 import torch
 from torch import Tensor

@@ -1,6 +1,6 @@
-"""What the network is told of each voxel and point, scaled to about unit size.
+"""Computes the network's input features for voxels and points, scaled to about unit size.
 
-Trained weights depend on every number here.
+Trained weights depend on every constant here, so changing one breaks existing checkpoints.
 """
 
 import torch

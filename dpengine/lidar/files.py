@@ -1,4 +1,7 @@
-"""Reading scans, labels and predictions, and naming what is wrong with a damaged one."""
+"""Reads binary scan and label files, and explains what is wrong with a damaged one.
+
+A scan file holds four float32 values for each point, and a label file holds one uint32.
+"""
 
 import stat
 from pathlib import Path
@@ -7,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpengine.errors import UsageError
-from dpengine.kitti.labels import UNKNOWN, LabelMap
+from dpengine.lidar.label_map import UNKNOWN, LabelMap
 
 MAX_POINTS = 10_000_000
 """In one scan. Real ones have about 125,000."""

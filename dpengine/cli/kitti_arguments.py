@@ -1,15 +1,16 @@
-"""The arguments of `dpengine kitti ...`, and their help."""
+"""Defines the arguments and the help text of each `dpengine kitti` subcommand."""
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
-from dpengine.kitti import commands, drawing
-from dpengine.kitti.flags import add_settings, parser_of
-from dpengine.kitti.kinds import number, whole
-from dpengine.kitti.labels import SPLITS
+from dpengine.cli import kitti_commands
+from dpengine.cli.recipe_flags import add_settings, parser_of
 from dpengine.kitti.recipe import PRESETS, SETTINGS
+from dpengine.lidar import drawing
+from dpengine.lidar.label_map import SPLITS
+from dpengine.lidar.setting_types import number, whole
 
 _OF_A_TRAINED_RUN = ("remission_max", "tta")
 
@@ -25,13 +26,13 @@ def add_commands(parser: ArgumentParser) -> None:
         own.set_defaults(run=run)
         return own
 
-    _check(command(commands.check, "--data kitti"))
-    _train(command(commands.train, "--data kitti --run-dir runs/full --preset full"))
-    _evaluate(command(commands.evaluate, "--run-dir runs/full --checkpoint best --tta"))
-    _predict(command(commands.predict, "--run-dir runs/full --zip submission.zip"))
-    _score(command(commands.score, "--data kitti --predictions out --json"))
-    _picture(command(commands.picture, "--run-dir runs/full --scan 08/000009 --out scan.png"))
-    _synthesize(command(commands.synthesize, "--out synthetic"))
+    _check(command(kitti_commands.check, "--data kitti"))
+    _train(command(kitti_commands.train, "--data kitti --run-dir runs/full --preset full"))
+    _evaluate(command(kitti_commands.evaluate, "--run-dir runs/full --checkpoint best --tta"))
+    _predict(command(kitti_commands.predict, "--run-dir runs/full --zip submission.zip"))
+    _score(command(kitti_commands.score, "--data kitti --predictions out --json"))
+    _picture(command(kitti_commands.picture, "--run-dir runs/full --scan 08/000009 --out scan.png"))
+    _synthesize(command(kitti_commands.synthesize, "--out synthetic"))
 
 
 def _check(parser: ArgumentParser) -> None:

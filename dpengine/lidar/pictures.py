@@ -1,11 +1,11 @@
-"""Showing a run's predictions in TensorBoard."""
+"""A hook that logs pictures of the model's predictions to TensorBoard."""
 
 import numpy as np
 
-from dpengine.kitti import drawing, files
-from dpengine.kitti.dataset import SemanticKitti
-from dpengine.kitti.steps import prediction_step
-from dpengine.kitti.tables import per_class
+from dpengine.lidar import drawing, files
+from dpengine.lidar.dataset import ScanDataset
+from dpengine.lidar.steps import prediction_step
+from dpengine.lidar.tables import per_class
 from dpengine.parallel.batch.move import move
 from dpengine.parallel.device.current import current_device
 from dpengine.training.state import State
@@ -18,8 +18,8 @@ class Pictures:
     `tta`, it shows what `dataset.mirrored` predicts.
     """
 
-    def __init__(self, dataset: SemanticKitti, index: int = 0, *, tta: bool = False) -> None:
-        scan, self._label_map = dataset.split.scans[index], dataset.label_map
+    def __init__(self, dataset: ScanDataset, index: int = 0, *, tta: bool = False) -> None:
+        scan, self._label_map = dataset.scans[index], dataset.label_map
         self._points = files.read_points(scan.points)
         self._truth = files.read_labels(scan.labels, self._label_map) if scan.labels else None
         self._views = dataset.mirrored(index)[: None if tta else 1]

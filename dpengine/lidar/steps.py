@@ -1,4 +1,7 @@
-"""Engine steps for a `PointVoxelNet`, or any model from `(features, coordinates)` to logits."""
+"""The Engine's step functions for training, scoring and predicting a segmentation.
+
+They take a `PointVoxelNet`, or any model that maps `(features, coordinates)` to logits.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -8,9 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from dpengine.errors import UsageError
-from dpengine.kitti.labels import CLASSES
-from dpengine.kitti.lovasz import lovasz_softmax
-from dpengine.kitti.scoring import accuracy, class_iou, confusion_matrix, mean_iou
+from dpengine.lidar.lovasz import lovasz_softmax
+from dpengine.lidar.scoring import accuracy, class_iou, confusion_matrix, mean_iou
 from dpengine.parallel.device.transfer import to_device
 from dpengine.sparse.models.point_voxel import PointVoxelNet
 from dpengine.sparse.voxels import IGNORED, to_points
@@ -49,7 +51,7 @@ def training_step(
 
 
 def scoring_step(
-    model: nn.Module, batch: Views, classes: Sequence[str] = CLASSES
+    model: nn.Module, batch: Views, classes: Sequence[str]
 ) -> dict[str, Quantity | Tensor]:
     """Over the points: "loss", "miou", "accuracy", "per_class_iou/<class>" and "confusion"."""
     logits, first = _point_logits(model, batch)

@@ -1,4 +1,7 @@
-"""The benchmark's scores, from one confusion matrix over every point of a split."""
+"""Computes intersection over union (IoU) and accuracy from a confusion matrix.
+
+The definitions are the SemanticKITTI benchmark's: one matrix counts every point of a split.
+"""
 
 from collections.abc import Sequence
 

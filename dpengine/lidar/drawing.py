@@ -1,4 +1,4 @@
-"""Pictures of a scan from above, and of scores."""
+"""Draws a scan seen from above, a confusion matrix, and a bar chart of each class's IoU."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from dpengine.kitti.files import Points, usable
-from dpengine.kitti.labels import LabelMap
+from dpengine.lidar.files import Points, usable
+from dpengine.lidar.label_map import LabelMap
 
 Classes = NDArray[np.int64]
 Color = tuple[int, ...]

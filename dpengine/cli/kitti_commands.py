@@ -1,20 +1,23 @@
-"""`dpengine kitti ...`: what each command does with its arguments, and what it prints."""
+"""The `dpengine kitti` subcommands. Each function's docstring is also its help text."""
 
 import shlex
 from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
+from dpengine.cli.overwriting import require_new, write_beside
+from dpengine.cli.recipe_flags import recipe_of_run, recipe_to_train
 from dpengine.distributed.joining import own_devices
 from dpengine.errors import UsageError
-from dpengine.kitti import drawing, files, jobs, tables
+from dpengine.kitti import jobs
 from dpengine.kitti.checking import examine
-from dpengine.kitti.flags import recipe_of_run, recipe_to_train
-from dpengine.kitti.folders import Tree, find_scan, sequences_of
-from dpengine.kitti.labels import OFFICIAL, LabelMap
-from dpengine.kitti.output import replacing, require_new, write_beside
+from dpengine.kitti.classes import OFFICIAL
+from dpengine.kitti.folders import SequenceFiles, find_scan, sequences_of
 from dpengine.kitti.predictions import folder_writer, score_files, submission_writer
 from dpengine.kitti.synthetic import write_synthetic
+from dpengine.lidar import drawing, files, tables
+from dpengine.lidar.label_map import LabelMap
+from dpengine.lidar.output import open_output
 from dpengine.log import is_main_process, logger, plural
 
 
@@ -39,7 +42,7 @@ def train(args: Namespace) -> None:
 def evaluate(args: Namespace) -> None:
     """Score a trained run on the whole validation split."""
     recipe = recipe_of_run(args)
-    trained = jobs.Trained(recipe, args.run_dir, own_devices(args.devices), args.checkpoint)
+    trained = jobs.TrainedModel(recipe, args.run_dir, own_devices(args.devices), args.checkpoint)
     scores = trained.evaluate(jobs.open_split(recipe, "val"))
     name = f"scores-{Path(args.checkpoint).stem}{'-tta' * recipe.tta}.csv"
     _report(scores, args, args.run_dir / name)
@@ -61,7 +64,7 @@ def predict(args: Namespace) -> None:
     if not args.overwrite:
         for path in filter(None, [archive, *(out and out / s.prediction_name for s in scans)]):
             require_new(path)
-    trained = jobs.Trained(recipe, args.run_dir, devices, args.checkpoint)
+    trained = jobs.TrainedModel(recipe, args.run_dir, devices, args.checkpoint)
     with ExitStack() as stack:
         writers = [folder_writer(out)] if out else []
         if archive:
@@ -98,17 +101,19 @@ def picture(args: Namespace) -> None:
     count, prediction = files.check_sizes(scan.points, scan.labels), None
     truth = files.read_labels(scan.labels, label_map) if scan.labels else None
     if recipe:
-        trained = jobs.Trained(recipe, args.run_dir, devices, args.checkpoint)
+        trained = jobs.TrainedModel(recipe, args.run_dir, devices, args.checkpoint)
         prediction = trained.predict_scan(scan)
     elif args.predictions:
-        path = Tree(args.predictions, "predictions").file(scan.sequence, int(scan.points.stem))
+        path = SequenceFiles(args.predictions, "predictions").file(
+            scan.sequence, int(scan.points.stem)
+        )
         files.require_label_count(path, count, scan.points)
         prediction = files.read_labels(path, label_map)
     elif truth is None:
         raise UsageError(f"{scan.points} has no labels. Give --labels, --run-dir or --predictions.")
     if is_main_process():
         points = files.read_points(scan.points)
-        with replacing(args.out) as file:
+        with open_output(args.out) as file:
             drawing.top_view(points, truth, prediction, label_map, args.radius).save(file, "PNG")
         print(f"Wrote {args.out}")
 
@@ -133,6 +138,5 @@ def _report(scores: tables.Scores, args: Namespace, usual_place: Path) -> None:
     except UsageError as error:
         if args.table:
             raise
-        logger.info(
-            f"The table is not saved, unless you give --table FILE: {error}"
-        )  # a read-only folder
+        # The usual place may be a read-only folder.
+        logger.info(f"The table is not saved, unless you give --table FILE: {error}")

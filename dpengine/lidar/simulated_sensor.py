@@ -1,4 +1,4 @@
-"""A spinning LiDAR at the origin, which casts its rays at simple solids."""
+"""Simulates a spinning LiDAR at the origin, by casting its rays at boxes and ellipsoids."""
 
 from dataclasses import dataclass
 

@@ -1,0 +1,1 @@
+"""The `dpengine` command: its arguments, and what each subcommand does and prints."""
