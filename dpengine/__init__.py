@@ -1,6 +1,6 @@
 """Train a PyTorch model on all of a machine's GPUs from one process."""
 
-from dpengine import hooks, sparse
+from dpengine import _moved, hooks, sparse
 from dpengine.engine import Engine
 from dpengine.errors import InexactWarning, ProcessError, UsageError
 from dpengine.parallel.batch.markers import Clouds, Fields, Samples, Shared
@@ -60,3 +60,5 @@ __all__ = [
     "sparse",
     "warmup_and_decay",
 ]
+
+_moved.keep_old_paths()
