@@ -14,8 +14,11 @@ INTRODUCTION = """\
 # API reference
 
 These names, arguments and flags keep working in every later release. So does whatever else the
-manual names; the rest is private. `scripts/api_reference.py` writes this page from the source,
-and a test keeps the two the same.
+manual offers; the rest is private. In particular, the internal classes that only
+[the architecture page](architecture.md) mentions are private, and may be renamed, changed or
+removed in any release.
+
+`scripts/api_reference.py` writes this page from the source, and a test keeps the two the same.
 """
 WITH_ATTRIBUTES = (dpengine.Engine, dpengine.State, dpengine.DataParallel, sparse.SparseTensor)
 UNLISTED = re.compile(r"_|on_|(load_)?state_dict|extra_repr|reset_parameters|set_epoch|record|grid")
