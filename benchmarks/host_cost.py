@@ -1,6 +1,6 @@
 """What a step asks of the GPUs and of the host, counted on pretend GPUs.
 
-    tests/rehearsal/run --gpus 8 --mode counts -- python -m benchmarks.host_cost
+tests/rehearsal/run --gpus 8 --mode counts -- python -m benchmarks.host_cost
 """
 
 import time

@@ -86,7 +86,7 @@ def test_the_full_preset_in_counts_mode():
     kitti.write_synthetic("scans", scans=2)
     flags = ["--data", "scans", "--run-dir", "run", "--preset", "full", "--steps", 2]
     used = counted_command("train", *flags, CUDA_REHEARSAL_VALUES="0")
-    assert all(device["launches"] > 1000 and device["nccl_calls"] for device in used)
+    assert all(device["launches"] > 1000 and device["nccl_calls"] > 8 for device in used)
     assert torch.load("run/checkpoints/last.pt")["optimization"]["updates"] == 2
 
 

@@ -46,7 +46,7 @@ def can_copy(source: torch.device, destination: torch.device) -> bool:
 def can_use_nccl(gpus: tuple[torch.device, ...]) -> bool:
     if len(gpus) < 2 or any(gpu.type != "cuda" for gpu in gpus):
         return False
-    known = _pattern()
+    known = _pattern()[:128]
     sent = [(known * (place == 0)).to(gpu) for place, gpu in enumerate(gpus)]
     if not (torch.distributed.is_nccl_available() and nccl.is_available(sent)):
         return False

@@ -1,9 +1,11 @@
-"""Matrix products in fp32 by oneDNN, where torch's usual MKL leaves the widest registers unused."""
+"""Runs float32 matrix products with oneDNN on AMD processors, where MKL doesn't use AVX-512."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
+
+from dpengine import _torch_compat as compat
 
 
 def is_faster_for(rows: Tensor) -> bool:
@@ -21,12 +23,11 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-    return product
+    return compat.onednn_linear(left, right.T)
 
 
 @cache
 def _is_amd_with_avx512() -> bool:
     is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_amd and has_avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return is_amd and has_avx512 and compat.has_onednn_linear()
