@@ -56,7 +56,7 @@ class _Round(NamedTuple):
     """This process's, one for each replica that is not idle."""
     behavior: ObservedBehavior
     policy: SerialPolicy
-    synced: SyncedRound
+    synced: SyncedRound | None
     all_cores: bool
 
 
@@ -114,7 +114,8 @@ class ReplicaRunner:
         own = [index for index, shard in enumerate(shards) if shard.process == self.world.rank]
         seeds = [derive_seed([*seed[:-1], seed[-1] + index]) for index in own]
         policy = SerialPolicy(self.devices, behavior, seeds, forced=bool(hazard))
-        layers = self.sync_bn.layers_to_sync(self.replicas.norms, len(shards))
+        norms = self.replicas.norms
+        layers = self.sync_bn.layers_to_sync(norms, len(shards)) if norms else []
         if hazard == hazards.SHARED_BY_HOOKS and any(x.uses_batch_statistics for x in layers):
             self.warn(
                 "A forward hook can write to an object outside the model, and synced BatchNorm "
@@ -123,7 +124,8 @@ class ReplicaRunner:
         if len(shards) > 1 and not behavior.has_run and not is_compiled:
             step = self.sync_bn.watching_for_unsynced(step)
         all_cores |= bool(hazard) and torch.is_grad_enabled()
-        with policy, self.sync_bn.round(layers, self.devices[0], is_compiled) as synced:
+        syncing = self.sync_bn.round(layers, self.devices[0], is_compiled) if layers else None
+        with policy, syncing or nullcontext() as synced:
             self._round = _Round(
                 step, [shards[i] for i in own], behavior, policy, synced, all_cores
             )
@@ -138,8 +140,11 @@ class ReplicaRunner:
         jobs = [partial(self._forward, self._round, read_output, index) for index in replicas]
         return self._parallel_apply(jobs, in_every_process=True)
 
-    def gather_whole_batch(self, reports: Sequence[Report]) -> WholeBatchTerms:
+    def gather_whole_batch(self, reports: Sequence[Report]) -> WholeBatchTerms | None:
         """Compute the reports' `WholeBatch` terms from all replicas' arguments, in place."""
+        kinds = [term.kind for each in reports for value in each.values() for term in value.terms]
+        if self.world.size == 1 and "WholeBatch" not in kinds:
+            return None
         terms = WholeBatchTerms(reports, self.world)
         if terms.replica is not None:
             device = self.devices[terms.replica]
@@ -167,8 +172,10 @@ class ReplicaRunner:
     ) -> list[T]:
         """Run job i on the thread of replica i."""
         policy, synced = self._round.policy, self._round.synced
-        choose = synced.choose_with_others if in_every_process else synced.choose
-        rendezvous = policy.begin_pass(len(jobs), choose if synced else None)
+        choose = None
+        if synced is not None:
+            choose = synced.choose_with_others if in_every_process else synced.choose
+        rendezvous = policy.begin_pass(len(jobs), choose)
         # Otherwise autograd would hand any backward to its own thread for the device.
         with torch.autograd.set_multithreading_enabled(False):
             results = self.replicas.pool.run(jobs, self.devices, rendezvous, self._round.all_cores)
@@ -177,7 +184,7 @@ class ReplicaRunner:
             synced.choose_with_others({})  # other processes may have layers to go
         if policy.raced:
             raise RetryStep("the replicas began to draw from a random generator that they share")
-        if layer := synced.misordered:
+        if synced and (layer := synced.misordered):
             raise RetryStep(f"replicas reached {layer} and other layers in different orders")
         return results
 
@@ -206,7 +213,8 @@ class ReplicaRunner:
         replica: int,
         handles: Sequence[Tensor],
     ) -> None:
-        self._shrink(plan, replica)
+        if plan.shrink:
+            self._shrink(plan, replica)
         losses, grads = _unzip(plan.roots[replica])
         for check in checks:
             check.before_backward(losses, [replica])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpengine.parallel.device.transfer import read
+from dpengine.parallel.device.transfer import read_lists
 from dpengine.parallel.threads.serial import RetryStep
 from dpengine.training.data.sharder import Rounds
 from dpengine.training.forward_state import ForwardState
@@ -108,9 +108,8 @@ class TrainStep:
         wanted += [guard.measure(result) for guard in self._guards]
         self._replicas.check_clones()  # these two cost nothing while the devices are busy
         options.while_devices_work()
-        values = iter(read([value for each in wanted for value in each], self._runner.devices[0]))
-        (result.grad_norm,), counts, reported, *measured = (
-            [next(values) for _ in each] for each in wanted
+        (result.grad_norm,), counts, reported, *measured = read_lists(
+            wanted, self._runner.devices[0]
         )
 
         if not weighting.confirm(counts, math.isfinite(result.grad_norm)):

@@ -355,7 +355,7 @@ def test_traffic_of_a_step(replicas, rounds, count_on_device):
     engine.fit(batches, epochs=2)
     with cuda_rehearsal.counting() as used:
         engine.fit(batches)
-    assert total(used, "syncs") == 1 + rounds * count_on_device
+    assert total(used, "syncs") == 1
     assert total(used, "h2d_bytes") == sum(x.nbytes + y.nbytes for x, y in batches)
     assert [device["nccl_calls"] for device in used[:replicas]] == [2] * replicas
 

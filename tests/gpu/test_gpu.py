@@ -26,7 +26,7 @@ def two_replicas():
     return [0, 1 % torch.cuda.device_count()]
 
 
-def test_a_step_waits_for_the_gpu_once_a_round_and_once_more():
+def test_a_step_waits_for_the_gpu_once():
     engine = engine_for(mlp().double(), two_replicas(), loss=F.cross_entropy, batches_per_step=4)
     engine.fit(labelled()[:4])
     with warnings.catch_warnings(record=True) as caught:
@@ -36,7 +36,7 @@ def test_a_step_waits_for_the_gpu_once_a_round_and_once_more():
             engine.fit(labelled()[:4])
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert 1 <= sum("called a synchronizing" in str(each.message) for each in caught) <= 3
+    assert sum("called a synchronizing" in str(each.message) for each in caught) == 1
 
 
 def test_training_on_a_side_stream_that_lags():

@@ -1,7 +1,7 @@
 """Which BatchNorm layers are synced, and setting them up for each round."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from dpengine.errors import UsageError
 from dpengine.parallel.batchnorm.across_processes import SyncedAcross
 from dpengine.parallel.batchnorm.layers import Layer
 from dpengine.parallel.batchnorm.synced import (
-    UNSYNCED,
     Precedence,
     SyncedRound,
     watching_for_unsynced,
@@ -37,12 +36,6 @@ class SyncPolicy:
         # Even the statistics of a single shard must reach the other processes.
         return list(filter(self.is_synced, layers)) if shards > 1 or self._world.size > 1 else []
 
-    def round(
-        self, layers: Sequence[Layer], home: torch.device, is_compiled: bool
-    ) -> AbstractContextManager[SyncedRound]:
-        """Inside, these layers are synced. Their statistics are combined on the device `home`."""
-        return self._synced(layers, home, is_compiled) if layers else nullcontext(UNSYNCED)
-
     def watching_for_unsynced(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """The step, with a warning if it takes batch statistics outside the synced layers."""
 
@@ -53,9 +46,10 @@ class SyncPolicy:
         return watched if self.all_layers else step
 
     @contextmanager
-    def _synced(
+    def round(
         self, layers: Sequence[Layer], home: torch.device, is_compiled: bool
     ) -> Iterator[SyncedRound]:
+        """Inside, these layers are synced. Their statistics are combined on the device `home`."""
         parts = (layers, home, self._precedence)
         synced = SyncedAcross(*parts, self._world) if self._world.size > 1 else SyncedRound(*parts)
         try:

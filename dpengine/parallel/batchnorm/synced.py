@@ -17,7 +17,6 @@ from dpengine import _torch_compat as compat
 from dpengine.errors import InexactWarning, UsageError
 from dpengine.parallel.batchnorm.layers import Layer
 from dpengine.parallel.batchnorm.normalize import Normalize, moments, pooled, rows_of
-from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.device.transfer import to_device
 from dpengine.parallel.forward_override import forwards_replaced
 from dpengine.parallel.threads.rendezvous import Member, current_member
@@ -100,12 +99,9 @@ class SyncedRound:
         """As `choose`, in a pass that every process makes."""
         return self.choose(waiting) if waiting else None
 
-    def __bool__(self) -> bool:
-        return bool(self._layers)
-
     def handles(self, replica: int) -> list[Tensor]:
         """What this replica's backward must start from, besides its loss."""
-        return list(self._handles[replica].values()) if self._layers else []
+        return list(self._handles[replica].values())
 
     def ambiguous(self) -> list[str]:
         """Layers that replicas called different numbers of times: their calls may be mispaired."""
@@ -215,10 +211,6 @@ class SyncedRound:
         return here.rendezvous.exchange(
             here.replica, (-1, -pool.number), _Contribution(own), combine
         )
-
-
-UNSYNCED = SyncedRound((), CPU, set())
-"""For any round without synced layers."""
 
 
 def earliest(keys: Collection[Key], precedence: Precedence) -> Key:

@@ -90,8 +90,7 @@ class GradientBucket:
     def _buffer(self, replica: int) -> FlatBuffer:
         if replica not in self._buffers:
             self._buffers[replica] = FlatBuffer(self._specs, self._devices[replica])
-        elif self._buffers[replica].allocate():
-            self._buffers[replica].data.zero_()  # the gaps between the views count in the norm
+        self._buffers[replica].allocate()
         return self._buffers[replica]
 
 

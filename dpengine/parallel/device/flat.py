@@ -45,7 +45,7 @@ class FlatBuffer:
         for spec in specs:
             starts.append(self._nbytes + -self._nbytes % _ALIGNMENT)
             self._nbytes = starts[-1] + spec.nbytes
-        dtype = specs[0].dtype
+        dtype, self._has_gaps = specs[0].dtype, self._nbytes > sum(x.nbytes for x in specs)
         self.data = torch.zeros(self._nbytes, dtype=torch.uint8, device=device).view(dtype)
         self._storage = self.data.untyped_storage()
         self.views = [
@@ -65,12 +65,12 @@ class FlatBuffer:
         """Give the memory back to the allocator. The views are valid again after `allocate`."""
         self._storage.resize_(0)
 
-    def allocate(self) -> bool:
-        """Return whether the memory is new, in which case its values are undefined."""
-        is_new = not self._storage.nbytes()
-        if is_new:
+    def allocate(self) -> None:
+        """After `release`, the views' values are undefined. The gaps between them are zero."""
+        if not self._storage.nbytes():
             self._storage.resize_(self._nbytes)
-        return is_new
+            if self._has_gaps:
+                self.data.zero_()
 
     def _slice(self, spec: Spec, start: int) -> Tensor:
         part = self._storage[start : start + spec.nbytes]

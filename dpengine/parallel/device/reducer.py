@@ -177,9 +177,11 @@ class Reducer:
 
     def _reduce(self) -> tuple[list[Tensor], list[Tensor]]:
         """Return the master's flat buffers, and its weights whose gradient is not in them."""
-        master, flats = self.rows[0], []
-        loose = set(self._unbucketed)
-        others = {index: self._take_sum(index) for index in self._others()}
+        if len(self.rows) == 1:
+            _unshare(self._leaves[0])
+            return [], self._leaves[0]
+        master, flats, loose = self.rows[0], [], set(self._unbucketed)
+        others = {index: self._take_sum(index) for index in sorted(loose | self._left_out)}
         self._summed_singly = any(total is not None for total in others.values())
         for route in self._routes:
             sums = route.bucket.reduce(self._group)
@@ -200,10 +202,6 @@ class Reducer:
         if views := [index for index in others if not master[index].is_leaf]:
             _backward([master[index] for index in views], [others[index] for index in views])
         return flats, weights
-
-    def _others(self) -> list[int]:
-        """The indices of the tensors whose gradients are summed one by one."""
-        return sorted(self._unbucketed | self._left_out) if len(self.rows) > 1 else []
 
     def _take_sum(self, index: int) -> Tensor | None:
         copies = [row[index] for row in self.rows if row[index].is_leaf]

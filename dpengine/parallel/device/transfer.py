@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -68,12 +69,19 @@ def read(values: Sequence[Any], via: torch.device) -> list[Any]:
     if by_device:
         # As bytes, tensors of any dtypes join without losing a digit.
         parts = [[as_bytes(values[index]) for index in own] for own in by_device.values()]
-        joined = torch.cat([to_device(torch.cat(own), via) for own in parts]).cpu()
+        sent = [own if own[0].device == via else [to_device(torch.cat(own), via)] for own in parts]
+        joined = torch.cat([part for own in sent for part in own]).cpu()
         order = [index for own in by_device.values() for index in own]
         chunks = joined.split([len(part) for own in parts for part in own])
         for index, chunk in zip(order, chunks, strict=True):
             results[index] = chunk.clone().view(values[index].dtype).view(values[index].shape)
     return [x.item() if isinstance(x, Tensor) and x.ndim == 0 else x for x in results]
+
+
+def read_lists(lists: Sequence[Sequence[Any]], via: torch.device) -> list[list[Any]]:
+    """As `read`, for several lists at once."""
+    values = iter(read(list(chain.from_iterable(lists)), via))
+    return [list(islice(values, len(each))) for each in lists]
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

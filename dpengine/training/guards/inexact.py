@@ -19,8 +19,9 @@ class InexactStep(Guard):
         self._runner = runner
 
     def check(self, result: StepResult, measured: Sequence[Any]) -> None:
-        for message in inexactness(self._runner, result):
-            self._runner.warn(message)
+        if self._runner.world.width > 1 or len(result.rounds) > 1:
+            for message in inexactness(self._runner, result):
+                self._runner.warn(message)
 
 
 class SerialReplicas(Guard):

@@ -106,7 +106,7 @@ class Weighting:
         return list(chain(*by_process)), sum(map(len, by_process[: self._world.rank]))
 
     def _joined(self, terms: Sequence[Term]) -> _Counts:
-        if not any(isinstance(term.count, Tensor) for term in terms):
+        if not self._may_stay_on_gpu or not any(isinstance(x.count, Tensor) for x in terms):
             return [checked_count(term.count) for term in terms]
         counts = [
             to_device(count, self._device)
@@ -114,10 +114,10 @@ class Weighting:
             else torch.full((), count, dtype=torch.float64, device=self._device)
             for _, _, count in terms
         ]
-        return torch.stack(counts).double()
+        return torch.stack(counts)
 
     def _add_totals(self, counts: Sequence[_Counts]) -> None:
-        totals = [each.sum() if isinstance(each, Tensor) else sum(each) for each in counts]
+        totals = [x.sum(dtype=torch.float64) if isinstance(x, Tensor) else sum(x) for x in counts]
         if self._totals:
             totals = [before + now for before, now in zip(self._totals[-1], totals, strict=True)]
         self._totals.append(totals)
@@ -128,7 +128,7 @@ class Weighting:
             weight = self._sum_weight(self._totals[-1], len(self._totals))
             return [weight * self._scale] * len(counts)
         if isinstance(counts, Tensor):
-            shares = counts / total
+            shares = counts.double() / total
             return list(shares if self._scale == 1 else shares * self._scale)
         return [count / total * self._scale if count else 0.0 for count in counts]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -10,17 +11,21 @@ from dpengine import _torch_compat as compat
 
 _SMALL = 2**13  # elements
 
+_is_cpu = attrgetter("is_cpu")
+
 
 def norm_of(tensors: Iterable[Tensor]) -> Tensor | float:
     """A tensor if they are on an accelerator. If the norm is finite, then so is every value."""
-    values = [stored_values(x) if x.is_sparse else x for x in tensors]
-    if not all(x.is_cpu for x in values):
-        return torch.nn.utils.get_total_norm(values)
-    # On the CPU, each norm has a fixed cost, which joining the small tensors saves.
-    parts = [x for x in values if x.numel() > _SMALL]
-    if len(parts) < len(values):
-        parts.append(compat.flatten_dense_tensors([x for x in values if x.numel() <= _SMALL]))
-    return math.hypot(*map(torch.linalg.vector_norm, parts))
+    small: list[Tensor] = []
+    others: list[Tensor] = []
+    for tensor in tensors:
+        values = stored_values(tensor) if tensor.is_sparse else tensor
+        (small if values.is_cpu and values.numel() <= _SMALL else others).append(values)
+    if small:  # on the CPU, each norm has a fixed cost, which joining the small tensors saves
+        others.append(compat.flatten_dense_tensors(small) if small[1:] else small[0])
+    if all(map(_is_cpu, others)):
+        return math.hypot(*map(torch.linalg.vector_norm, others))
+    return torch.nn.utils.get_total_norm(others)
 
 
 def stored_values(tensor: Tensor) -> Tensor:
