@@ -153,8 +153,8 @@ class Engine:
             fit = Fit(self._run, loader, epochs, steps)
             if fit.is_complete:
                 logger.info(f"Nothing to train: the run has made {plural(self._run.step, 'step')}")
-            # A run that was stopped at its very end may yet owe its validation, or an upload.
-            if not fit.is_complete or (resume is True and fit.is_at_its_end):
+            # A finished run that is resumed may still need its validation, or an upload.
+            if not fit.is_complete or (resume is True and fit.is_exactly_at_limit):
                 self._claim_run_dir()
                 fit.execute(val_loader)
         return self._run.history

@@ -52,7 +52,7 @@ class Faults:
         warn(f"{fault} It is skipped.{self._save(state)}")
 
     def _save(self, state: State) -> str:
-        """Returns a sentence on where to."""
+        """Save the batches, and return a sentence that names the file."""
         if not state.run_dir or self._saved >= _MOST_SAVED:
             return ""
         self._saved += 1

@@ -61,13 +61,18 @@ class World:
         return nullcontext()
 
     def exchange(self, topic: str, value: T) -> list[T]:
-        """Each process's value. Other processes' tensors arrive detached, on the CPU."""
+        """Each process's value. Other processes' tensors arrive detached, on the CPU.
+
+        The `topic` says what for. If it differs between processes, they are out of step.
+        """
         return [value]
 
     def any(self, topic: str, is_so: bool) -> bool:
+        """Whether the flag is set in any process."""
         return is_so
 
     def from_main(self, make: Callable[[], T]) -> T:
+        """Call `make` in the main process, and give every process its result."""
         return make()
 
     def after_main(self, name: str, action: Callable[[], object]) -> None:
@@ -100,6 +105,7 @@ class World:
         return split(batch, self.width)
 
     def own(self, shards: Sequence[Shard]) -> Sequence[Shard]:
+        """Those that this process runs."""
         return shards
 
     def loaded(self, batches: list[Any]) -> list[Any]:
@@ -107,4 +113,4 @@ class World:
         return batches
 
     def require_same(self, batches: Sequence[Any]) -> None:
-        """Of batches that every process has loaded for itself."""
+        """Warn if the processes have loaded different batches."""

@@ -79,6 +79,7 @@ def predict(
 def _single_rounds(runner: ReplicaRunner, loader: Iterable[Any]) -> Iterator[Rounds]:
     def batches() -> Iterator[Any]:
         for number, batch in enumerate(runner.sharder.loader(loader)):
+            runner.replicas.reducer.distrust_clones()
             if not number:
                 runner.world.require_same([batch])
             yield batch

@@ -50,7 +50,7 @@ class Fit:
         return self._run.step >= self._steps or self._run.epoch >= self._epochs
 
     @property
-    def is_at_its_end(self) -> bool:
+    def is_exactly_at_limit(self) -> bool:
         return self._run.step == self._steps or self._run.epoch == self._epochs
 
     def execute(self, val_loader: Iterable[Any] | None) -> None:
@@ -63,7 +63,7 @@ class Fit:
         run.world.align(run.learner)
         run.optimization.prepare(self._total_steps)
         run.cursor.use(self._loader)
-        # A model in eval mode as a whole was just loaded. Single layers in it are meant to be.
+        # Switch to train mode only if the root is in eval mode. Single layers may be on purpose.
         if not run.learner.model.training:
             run.learner.train()
         if not self.is_complete:

@@ -41,14 +41,12 @@ class Recovery:
                 rounds, pieces, reason = smaller, pieces * 2, None
             finally:
                 self._replicas.commit()
-            # Only here has the error let go of the failed attempt's activations.
+            # Memory is freed after `except`, because the traceback held the activations.
             if reason is None:
                 memory.release(self._replicas.devices, collect=True)
                 logger.info(f"Out of memory: running this step again, in {pieces} pieces a shard")
             elif (tries := tries + 1) > _MOST_TRIES:
-                raise UsageError(
-                    f"In {_MOST_TRIES} tries, {reason}. Call those layers in one order."
-                )
+                raise UsageError(f"In {_MOST_TRIES} tries, {reason}.")
             else:
                 log = logger.debug if reason in self._told else logger.info
                 log(f"Running this step again: {reason}")

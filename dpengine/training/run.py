@@ -54,10 +54,10 @@ class Run:
         """By all processes, since the Engine was made."""
         self.is_stopping = False
         self.history = History()
-        self._generators = Generators(runner.replicas.devices)
+        self._generators = Generators(runner.devices)
         self.cursor = DataCursor(self._generators, self.world)
         self._paused_generators: States | None = None
-        self._drawing = False
+        self._holds_generators = False
 
     @contextmanager
     def own_randomness(self) -> Iterator[None]:
@@ -66,11 +66,11 @@ class Run:
             self._generators.seed(self.seed)
             if self._paused_generators:
                 self._generators.restore(self._paused_generators)
-            self._drawing = True
+            self._holds_generators = True
             try:
                 yield
             finally:
-                self._drawing = False
+                self._holds_generators = False
                 self._paused_generators = self._generators.capture()
 
     def evaluate(self, loader: Iterable[Any], step: Step | None) -> dict[str, Any]:
@@ -82,7 +82,9 @@ class Run:
             return inference.evaluate(self.runner, loader, own_step, self.seed)
 
     def snapshot(self) -> dict[str, Any]:
-        generators = self._generators.capture() if self._drawing else self._paused_generators
+        generators = (
+            self._generators.capture() if self._holds_generators else self._paused_generators
+        )
         contents = {
             "format_version": checkpoint_file.FORMAT_VERSION,
             **{name: part.state_dict() for name, part in self._parts().items()},

@@ -40,7 +40,7 @@ class BackwardPlan(NamedTuple):
 
     roots: Sequence[Roots]
     shrink: Sequence[Tensor | float] = ()
-    """For each replica, a factor for the gradient of the earlier rounds. None means 1."""
+    """For each replica, a factor for the gradient of the earlier rounds. It may be empty."""
     is_last: bool = True
     whole_batch: WholeBatchTerms | None = None
     whole_batch_roots: Roots | None = None
@@ -74,7 +74,7 @@ class ReplicaRunner:
         self.replicas, self.devices, self.precision = replicas, replicas.devices, precision
         self.world = world or World(len(replicas.devices))
         self.warn = partial(_warn_once, set())
-        """Says that the run is not exact."""
+        """Issues an `InexactWarning`, once for each message."""
         self.sharder = Sharder(self.world, split, self.warn)
         self.sync_bn = SyncPolicy(replicas.master.model, sync_bn, self.world, self.warn)
         self.stopwatch = Stopwatch()
@@ -93,7 +93,9 @@ class ReplicaRunner:
     def sync(self, step: LearnerStep, rounds: Rounds) -> None:
         """Bring the clones up to date. Lazy layers get their sizes from the shards."""
         torch.clear_autocast_cache()  # a caller's autocast would keep casts of the old weights
-        self.replicas.sync(partial(self._try, step, shard) for each in rounds for shard in each)
+        self.replicas.sync(
+            partial(self._trial_call, step, shard) for each in rounds for shard in each
+        )
 
     @contextmanager
     def round(
@@ -104,7 +106,7 @@ class ReplicaRunner:
         seed: Sequence[int],
         all_cores: bool = False,
     ) -> Iterator[None]:
-        """The last number of `seed` is that of the first shard. Each shard draws from its own seed.
+        """Shard i draws its random numbers from `seed`, with i added to the last element.
 
         With `all_cores`, CPU replicas that run one at a time don't divide the cores.
         """
@@ -181,11 +183,14 @@ class ReplicaRunner:
             results = self.replicas.pool.run(jobs, self.devices, rendezvous, self._round.all_cores)
         policy.end_pass(rendezvous)
         if synced and in_every_process:
-            synced.choose_with_others({})  # other processes may have layers to go
+            synced.choose_with_others({})  # join the collectives that others still need
         if policy.raced:
             raise RetryStep("the replicas began to draw from a random generator that they share")
         if synced and (layer := synced.misordered):
-            raise RetryStep(f"replicas reached {layer} and other layers in different orders")
+            raise RetryStep(
+                f"replicas reached {layer} and other layers in different orders. Call those "
+                "layers in one order"
+            )
         return results
 
     def _run_on(self, replica: int, job: Callable[[], object]) -> None:
@@ -213,8 +218,7 @@ class ReplicaRunner:
         replica: int,
         handles: Sequence[Tensor],
     ) -> None:
-        if plan.shrink:
-            self._shrink(plan, replica)
+        self._shrink(plan, replica)
         losses, grads = _unzip(plan.roots[replica])
         for check in checks:
             check.before_backward(losses, [replica])
@@ -239,7 +243,7 @@ class ReplicaRunner:
         for replica in everyone:
             self.replicas.reducer.unshare(replica)
 
-    def _try(self, step: LearnerStep, shard: Shard) -> None:
+    def _trial_call(self, step: LearnerStep, shard: Shard) -> None:
         with self._autocast(self.devices[0]):
             step(self.replicas.master, cloned(move(shard.batch, self.devices[0])))
 

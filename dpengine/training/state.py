@@ -37,7 +37,7 @@ class State:
     ) -> None:
         self._run = run
         self.model = run.learner.model
-        self.devices = run.runner.replicas.devices
+        self.devices = run.runner.devices
         self.optimizers = run.optimization.optimizers
         self.schedulers = run.optimization.schedulers
         self.run_dir: Path | None = run.directory

@@ -1,4 +1,7 @@
-"""One training step: replicate, parallel_apply, gather the losses, backward, reduce and update."""
+"""One training step: replicate, parallel_apply, gather the losses, backward, reduce and update.
+
+The step does what the public functions of those names do, but on replicas that last the run.
+"""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +27,7 @@ from dpengine.training.step_functions import LearnerStep
 from dpengine.training.step_types import StepOptions, StepResult
 from dpengine.training.total_loss import TotalLoss
 
-# After a count of zero has made a step repeat, so many steps read their counts before backward.
+# After a count of zero has made a step repeat, this many steps read their counts before backward.
 _CAUTIOUS_STEPS = 100
 
 
@@ -32,7 +35,8 @@ class TrainStep:
     """Makes one update from a step's batches. Without an `optimization`, it stops at the gradient.
 
     A shard is the input of one replica. A round has at most one shard for each replica, so a step
-    has several rounds when it accumulates gradients.
+    has several rounds when it accumulates gradients. A loss is a sum of terms, and the count of
+    a term is the number of things that it averages over.
     """
 
     def __init__(
@@ -102,7 +106,7 @@ class TrainStep:
     def _read_and_check(
         self, result: StepResult, gradient: Sequence[Tensor], options: StepOptions
     ) -> None:
-        """The step's one wait for the devices, and then all that needs values on the host."""
+        """Copy the results to the host, in the step's one wait, and then run the guards."""
         weighting, meters = result.loss.weighting, result.meters
         wanted: list[Sequence[Any]] = [[norm_of(gradient)], weighting.unread(), meters.unread()]
         wanted += [guard.measure(result) for guard in self._guards]
@@ -127,5 +131,5 @@ class TrainStep:
 
     def _must_wait_for_counts(self) -> bool:
         """Without that wait, a count of 0 can give NaN gradients, and the step is repeated."""
-        would_see_them = self._replicas.reducer.has_user_hooks or torch.is_anomaly_enabled()
-        return would_see_them or self._steps_made < self._cautious_until
+        gradients_are_watched = self._replicas.reducer.has_user_hooks or torch.is_anomaly_enabled()
+        return gradients_are_watched or self._steps_made < self._cautious_until

@@ -3,6 +3,7 @@
 import io
 import re
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -135,3 +136,28 @@ def test_progress_draws_a_bar_on_a_terminal(monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal)
     run(False).fit(labelled())
     assert re.search(r"\repoch 1: 100%.* 4/4 \[.*<.*step.*loss \d", terminal.getvalue())
+
+
+def test_a_users_hook_can_do_what_the_built_in_ones_do():
+    seen = []
+
+    @contextmanager
+    def around():
+        seen.append("evaluating")
+        yield
+
+    class Own:
+        def on_fit_start(self, state):
+            state.once_started.append(lambda state: seen.append(("started", state.step)))
+            state.while_evaluating.append(around)
+            state.when_saved.append(lambda saved: seen.append(("saved", saved.step)))
+
+        def on_step_end(self, state):
+            if state.step == 1:
+                assert state.validate()
+                assert state.snapshot()["identity"] == state.run_id
+                assert (state.timings().batches, state.world.size) == (2, 1)
+
+    options = {"hooks": [Own()], "default_hooks": True, "run_dir": "run"}
+    engine_for(mlp().double(), loss=F.cross_entropy, **options).fit(labelled(), labelled())
+    assert (seen[0], seen.count("evaluating"), seen[-1]) == (("started", 0), 2, ("saved", 4))

@@ -20,7 +20,7 @@ def pin(tensor: Tensor, destination: torch.device) -> Tensor:
 
 
 def peer_copy_would_open_a_gpu() -> bool:
-    """At its first copy from one GPU to another, torch makes events on every GPU that it sees."""
+    """Whether a GPU is still unused. torch's first peer copy makes a context on every GPU."""
     return not all(map(compat.has_cuda_context, range(torch.cuda.device_count())))
 
 

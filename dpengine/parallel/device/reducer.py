@@ -43,7 +43,7 @@ class Reducer:
         self._to_clear: list[Tensor] = []
         self._user_hooks = ExitStack()
         self._hooked: list[Tensor] = []
-        self._summed_singly = False
+        self._summed_singly, self._clones_are_clear = False, True
         self.bind([[]])
 
     def bind(self, rows: Sequence[Sequence[Tensor]]) -> None:
@@ -87,6 +87,8 @@ class Reducer:
     @contextmanager
     def step(self) -> Iterator[None]:
         """Start from no gradients. Inside, the user's gradient hooks wait for `finish`."""
+        if not self._clones_are_clear:
+            self._clear_clones()
         # A weight that has been removed from the model must lose its old gradient too.
         if self._to_clear is not self._leaves[0]:
             _clear(self._to_clear)
@@ -104,8 +106,7 @@ class Reducer:
                 table.clear()
             yield
         except BaseException:
-            for row in self._leaves[1:]:
-                _clear(row)
+            self._clear_clones()
             raise
         finally:
             self._user_hooks.close()
@@ -132,6 +133,10 @@ class Reducer:
         else:
             self.unshare(replica)
 
+    def distrust_clones(self) -> None:
+        """Call it when the clones run outside `step`, where they may be given gradients."""
+        self._clones_are_clear = False
+
     def unshare(self, replica: int) -> None:
         """Make the replica's gradients safe to change in place."""
         _unshare(self._leaves[replica])
@@ -157,6 +162,11 @@ class Reducer:
         _clear(self._hooked)
         _backward(self._hooked, sums)
         return self.gradients(0)
+
+    def _clear_clones(self) -> None:
+        for row in self._leaves[1:]:
+            _clear(row)
+        self._clones_are_clear = True
 
     def _pack_all(self, replica: int) -> None:
         for route in self._routes:

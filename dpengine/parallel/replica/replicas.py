@@ -56,7 +56,7 @@ class Replicas(Generic[M]):
         self._clones_are_checked = self._clones_are_current = True
         self._copies: TensorCopies | None = None
         self._guard: StructureGuard | None = None
-        self._standing_rollback: Rollback | None = None
+        self._reused_rollback: Rollback | None = None
         self._rollbacks: list[Rollback] = []
         self._trainable: list[bool] | None = None
         self._written: dict[int, Tensor] | None = None
@@ -90,13 +90,13 @@ class Replicas(Generic[M]):
 
     def save_for_rollback(self) -> None:
         """Copy the master's tensors that forward may write."""
-        if self._standing_rollback:
-            self._standing_rollback.save()
+        if self._reused_rollback:
+            self._reused_rollback.save()
         else:
             written = self._written or {}
             own = [x for x in self.tensors if not isinstance(x, nn.Parameter) or id(x) in written]
-            self._standing_rollback = Rollback(own, self._guard)
-        self._rollbacks = [self._standing_rollback]
+            self._reused_rollback = Rollback(own, self._guard)
+        self._rollbacks = [self._reused_rollback]
 
     def also_save(self, tensors: Iterable[Tensor]) -> Rollback:
         """Copy more tensors, for this step only."""
@@ -113,19 +113,19 @@ class Replicas(Generic[M]):
         self._rollbacks = []
 
     def training(self) -> AbstractContextManager[None]:
-        """Around many steps. A small model's update gains less from all cores than they cost."""
+        """For a small model, limit the caller to replica 0's CPU threads, which is faster."""
         weights = [x for x in self.master.parameters() if not nn.parameter.is_lazy(x)]
         is_small = sum(weight.numel() for weight in weights) < _LARGE_MODEL
         return self.pool.caller_as_first(self.devices) if is_small else nullcontext()
 
     def mark_as_written(self, weights: Iterable[Tensor]) -> None:
-        """Name the weights that forward writes. From the first call on, the others are shared.
+        """Record weights that forward writes. Clones on the master's device share all others.
 
         Replicas on the master's device would race on a shared weight that they write.
         """
         known = (self._written or {}) | {id(weight): weight for weight in weights}
         if self._written is None or len(known) > len(self._written):
-            self._written, self._standing_rollback = known, None
+            self._written, self._reused_rollback = known, None
             if self.devices[0] in self.devices[1:]:
                 self._guard = None
 
@@ -148,7 +148,7 @@ class Replicas(Generic[M]):
         return True
 
     def _rebuild(self, trial_calls: Iterable[Callable[[], object]]) -> None:
-        self._guard = self._standing_rollback = None
+        self._guard = self._reused_rollback = None
         if has_lazy_layers(self.master):
             materialize(self.master, trial_calls)
         graph = ModuleGraph(self.master)

@@ -170,7 +170,7 @@ class _Task:
 
     def run(self) -> None:
         assert self.job is not None
-        clock = float if self.rendezvous.is_serial else time.thread_time  # that is a system call
+        clock = float if self.rendezvous.is_serial else time.thread_time  # saves a system call
         try:
             started = clock()
             with current_device(self.device, *self._devices), self.rendezvous.member(self.index):

@@ -51,7 +51,7 @@ class SerialPolicy:
     They also do so from the moment that they have drawn from a generator that they share.
 
     With `seeds`, shard i draws a stream of its own on whichever device it is, and the caller's
-    generators are left as they were. That takes `with`.
+    generators are left as they were. For that, use it as a context manager.
     """
 
     def __init__(

@@ -29,19 +29,19 @@ class DataCursor:
         self._ahead: Prefetched[_Group] | None = None
         self._last_used: list[Any] = []
         self._exhausted = False
-        self._is_level = False  # whether the loader has given just the batches that were used
+        self._loader_matches_position = False  # it has given only the batches that were used
         self._at_epoch_start: dict[str, Any] | None = None
         self._resumed: dict[str, Any] | None = None
 
     def rewound(self, states: States) -> States:
-        """The run's generators as before the unused batches were loaded, which a resume repeats."""
+        """The random state from before the unused batches were loaded, as a resume needs it."""
         if self._taken:
             return self._before_taking
         return self._ahead.rewound(states) if self._ahead else states
 
     def use(self, loader: Iterable[Any]) -> None:
         if loader is not self._loader:
-            self._loader, self._is_level = loader, False
+            self._loader, self._loader_matches_position = loader, False
             self._close()
 
     def take(self, count: int, epoch: int) -> _Group:
@@ -49,7 +49,7 @@ class DataCursor:
         if self._exhausted:
             return [], True
         if self._taken is None:
-            self._is_level = False
+            self._loader_matches_position = False
             if self._batches is None and not self._ahead:
                 self._batches = self._open(epoch)
             self._before_taking = self.rewound(self._generators.capture())
@@ -77,16 +77,18 @@ class DataCursor:
         self.position += len(group)
         self._last_used = group[-1:]
         self._taken = None
-        self._is_level = self._exhausted or self.position != loaders.length_of(self._loader)
+        self._loader_matches_position = self._exhausted or self.position != loaders.length_of(
+            self._loader
+        )
 
     def end_epoch(self) -> None:
-        self._is_level |= self._taken is not None
+        self._loader_matches_position |= self._taken is not None
         self.position, self._exhausted, self._last_used = 0, False, []
         self._at_epoch_start = None
         self._close()
 
     def state_dict(self) -> dict[str, Any]:
-        has_state = self._is_level and loaders.is_stateful(self._loader)
+        has_state = self._loader_matches_position and loaders.is_stateful(self._loader)
         loader = self._resumed or {
             "state": self._loader.state_dict() if has_state else None,
             "shufflers": self._shufflers(),

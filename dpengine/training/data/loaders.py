@@ -20,7 +20,7 @@ class Wrapper:
 
     loader: Iterable[Any]
     is_own = False
-    """Whether `loader` is this process's alone, and reading it is a meeting with the others."""
+    """Whether `loader` is this process's alone, so that reading it waits for the others."""
 
     def set_epoch(self, epoch: int) -> None:
         set_epoch(self.loader, epoch)

@@ -1,4 +1,4 @@
-"""Something that was loaded before its time."""
+"""A prefetched result, and the random draws that loading it made."""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar

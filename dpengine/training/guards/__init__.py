@@ -14,7 +14,10 @@ from dpengine.training.step_functions import LearnerStep
 def guards_for(
     runner: ReplicaRunner, step: LearnerStep, optimization: Optimization, quiet: bool = False
 ) -> list[Guard]:
-    """In the order that they run. With `quiet`, those that only tell the user are left out."""
+    """In the order that they run. With `quiet`, those that only tell the user are left out.
+
+    A guard that reads `result.is_finite` must come after `NonFinite`, which sets it.
+    """
     checks = [
         NoGradient(runner),
         StrayParameters(runner, optimization),

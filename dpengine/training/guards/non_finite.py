@@ -52,7 +52,7 @@ class NonFinite(Guard):
             for shards in result.rounds
             for replica, shard in enumerate(self._world.own(shards))
         )
-        # Only the sum is left of the master's gradient, and of those outside the buckets.
+        # The sum has overwritten the master's gradient, so it is blamed by elimination.
         unproven = [0] if reducer.is_all_in_buckets and self._world.size == 1 else None
         return sorted(
             suspects & bad_input or suspects or bad_input or unproven or range(self._world.width)

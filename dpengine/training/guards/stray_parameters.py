@@ -13,7 +13,7 @@ from dpengine.training.step_types import StepResult
 
 
 class StrayParameters(Guard):
-    """Threads would race on the gradient of such a parameter, and nothing would reset it."""
+    """Threads would race on the gradient of a parameter from outside their own replica."""
 
     def __init__(self, runner: ReplicaRunner, optimization: Optimization) -> None:
         self._replicas, self._optimization = runner.replicas, optimization

@@ -85,7 +85,11 @@ class Weighting:
             return True
         final = self._totals[-1]
         for done, totals in enumerate(self._totals, start=1):
-            shrunk_to = self._mass(totals) / self._mass(final) if self._mass(totals) else 1.0
+            shrunk_to = (
+                self._count_of_means(totals) / self._count_of_means(final)
+                if self._count_of_means(totals)
+                else 1.0
+            )
             for kind, count, total in zip(self.kinds, totals, final, strict=True):
                 if count:
                     wanted = 1 / self._sum_weight(totals, done) if kind == "Sum" else count / total
@@ -133,15 +137,15 @@ class Weighting:
         return [count / total * self._scale if count else 0.0 for count in counts]
 
     def _shrink(self) -> Number | None:
-        if len(self._totals) < 2 or _is_zero(before := self._mass(self._totals[-2])):
+        if len(self._totals) < 2 or _is_zero(before := self._count_of_means(self._totals[-2])):
             return None
-        return before / self._mass(self._totals[-1])
+        return before / self._count_of_means(self._totals[-1])
 
     def _sum_weight(self, totals: Sequence[Number], done: int) -> float:
         # Beside means, a sum is shrunk with them, so it starts larger by the expected factor.
-        return 1.0 if _is_zero(self._mass(totals)) else self._rounds / done
+        return 1.0 if _is_zero(self._count_of_means(totals)) else self._rounds / done
 
-    def _mass(self, totals: Sequence[Number]) -> Number:
+    def _count_of_means(self, totals: Sequence[Number]) -> Number:
         return sum(n for kind, n in zip(self.kinds, totals, strict=True) if kind != "Sum")
 
 
