@@ -23,6 +23,7 @@ from dpengine.training.losses.whole_batch import WholeBatch
 from dpengine.training.optim.precision import Precision
 from dpengine.training.optim.schedules import warmup_and_decay
 from dpengine.training.state import State
+from dpengine.training.step_functions import PreparedStep
 from dpengine.version import __version__
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "Mean",
     "Metric",
     "Precision",
+    "PreparedStep",
     "ProcessError",
     "Samples",
     "Sharded",

@@ -4,7 +4,7 @@ They were checked on torch 2.11, 2.13 and 2.14. When a new torch breaks somethin
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import FunctionType
 from typing import Any
 
@@ -112,6 +112,20 @@ def is_compiled(function: object) -> bool:
     return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
 
 
+def has_default_compile_stance() -> bool:
+    from torch._dynamo import eval_frame  # slow to import, but a compiled model has done so
+
+    stance = eval_frame._stance
+    return stance.stance == "default" and stance.backend is None
+
+
+def recompile_limits_times(factor: int) -> Any:
+    """A context manager that multiplies the number of times that a function may be compiled."""
+    config: Any = torch._dynamo.config
+    names = ("recompile_limit", "accumulated_recompile_limit")
+    return config.patch({name: getattr(config, name) * factor for name in names})
+
+
 def prepare_compiler() -> None:
     """Call it on a thread that outlives those that will compile.
 
@@ -154,6 +168,12 @@ def pushed_modes(functions: Sequence[Any], dispatches: Sequence[Any]) -> Iterato
 
 def has_cuda_context(index: int) -> bool:
     return bool(_C._cuda_hasPrimaryContext(index))
+
+
+def end_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    """After a capture has failed, and may or may not have done this itself."""
+    with suppress(RuntimeError):
+        _C._cuda_endAllocateToPool(device.index, pool)
 
 
 def cpu_has_bf16() -> bool:

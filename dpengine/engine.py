@@ -63,6 +63,7 @@ class Engine:
         precision: "fp32" leaves dtypes alone; "bf16" and "fp16" run the step under autocast.
         clip_norm: The largest norm of the summed gradient.
         sync_bn: BatchNorm takes its statistics over all devices. `nn.SyncBatchNorm` always does.
+        cuda_graphs: Capture each replica's forward and backward, and replay them without Python.
         seed: For torch, numpy and `random` during `fit`. The default is `torch.initial_seed()`.
         run_dir: For logs and checkpoints. None: a new folder under runs/. False: write nothing.
         hooks: Each replaces the default hook of its type.
@@ -83,6 +84,7 @@ class Engine:
         precision: str | Precision = "fp32",
         clip_norm: float | None = None,
         sync_bn: bool = False,
+        cuda_graphs: bool = False,
         seed: int | None = None,
         run_dir: PathLike | Literal[False] | None = None,
         hooks: Iterable[object] = (),
@@ -96,12 +98,13 @@ class Engine:
         self._world = world = world_for(self.devices)
         learner = Learner(model, loss)
         self._run = Run(
-            ReplicaRunner(Replicas(learner, self.devices), split, precision, sync_bn, world),
+            ReplicaRunner(Replicas(learner, self.devices, world), split, precision, sync_bn),
             default_step if step is None else on_model(step),
             Optimization(learner, optimizer, scheduler, clip_norm),
             HookList(assemble(hooks, default_hooks)),
             batches_per_step,
             torch.initial_seed() if seed is None else int(seed),
+            cuda_graphs,
         )
         validations = (hook for hook in self._run.hooks.hooks if isinstance(hook, Validation))
         self._run.validation_step = next(validations).step

@@ -47,6 +47,12 @@ def cross_entropy(model, batches):
     return F.cross_entropy(model(inputs), targets)
 
 
+def in_sequence(model, batches):
+    """The same loss, for a model that takes each batch by itself."""
+    losses = [F.cross_entropy(model(x), y, reduction="sum") for x, y in batches]
+    return sum(losses) / sum(len(y) for _, y in batches)
+
+
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-9, check_device=False)
 

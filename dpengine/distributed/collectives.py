@@ -26,7 +26,8 @@ class Collectives:
     """CUDA tensors go by NCCL where every process has a GPU of its own, and the rest by gloo."""
 
     def __init__(self, messenger: Messenger, has_nccl: bool) -> None:
-        self._messenger, self._has_nccl = messenger, has_nccl
+        self._messenger = messenger
+        self._nccl = messenger.nccl_group if has_nccl else None
 
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
         """Leaves out any whose shape differs between processes, such as a cache."""
@@ -34,6 +35,9 @@ class Collectives:
         columns = zip(tensors, *shapes, strict=False)
         alike = [x for x, *each in columns if len(set(each)) == 1 and x.layout == torch.strided]
         self._run(partial(_broadcast, source), alike)
+
+    def sum_flat(self, flat: Tensor) -> None:
+        self._run(dist.all_reduce, [flat])
 
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
         """A weight that no process has used keeps None."""
@@ -74,9 +78,9 @@ class Collectives:
         with self._messenger.explaining_loss():
             for bucket in _buckets(tensors):
                 flat = compat.flatten_dense_tensors(bucket)
-                by_nccl = self._has_nccl and flat.is_cuda
+                by_nccl = self._nccl is not None and flat.is_cuda
                 flat = flat if by_nccl else flat.cpu()
-                work = collective(flat, group=None if by_nccl else self._messenger.group)
+                work = collective(flat, group=self._nccl if by_nccl else self._messenger.group)
                 pending.append((work, flat, bucket))
                 if len(pending) > _IN_FLIGHT:
                     _finish(*pending.popleft())

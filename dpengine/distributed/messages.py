@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -43,11 +44,30 @@ class Messenger:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._actions: Counter[str] = Counter()
+        self._posted: list[tuple[str, Any, list[Any]]] = []
         self.own_signal: int | None = None
         self.signal: int | None = None
 
+    @cached_property
+    def nccl_group(self) -> Any:
+        """Apart from the default group, where a step's own collectives could come in between."""
+        return dist.new_group(backend="nccl", timeout=self._timeout)
+
+    def post(self, topic: str, value: T) -> Callable[[], list[T]]:
+        received: list[T] = []
+        self._posted.append((topic, value, received))
+
+        def everyones() -> list[T]:
+            if not received:
+                self.exchange(topic, None)
+            return received
+
+        return everyones
+
     def exchange(self, topic: str, value: T) -> list[T]:
-        topics, values = self._send(topic, value)
+        posted, self._posted = self._posted, []
+        topic = " and ".join([*(each for each, _, _ in posted), topic])
+        topics, values = self._send(topic, [*(each for _, each, _ in posted), value])
         if failures := _failures(topics, values):
             raise _known_to_all(failures[0])
         if len(set(topics)) > 1:
@@ -58,7 +78,9 @@ class Messenger:
                     "the Engine. If their loaders differ, pass dp.Sharded(loader)."
                 )
             )
-        return values
+        for place, (_, _, received) in enumerate(posted):
+            received += [theirs[place] for theirs in values]
+        return [theirs[-1] for theirs in values]
 
     def after_main(self, name: str, action: Callable[[], object]) -> None:
         """The main process acts, and any other that comes waits until it has."""
@@ -84,6 +106,7 @@ class Messenger:
         except (Abort, GeneratorExit):
             raise
         except BaseException as error:
+            self._posted.clear()
             if _is_known_to_all(error):
                 raise
             _known_to_all(error)

@@ -47,6 +47,9 @@ class DistributedWorld(World):
     def exchange(self, topic: str, value: T) -> list[T]:
         return self._messenger.exchange(topic, value)
 
+    def post(self, topic: str, value: T) -> Callable[[], list[T]]:
+        return self._messenger.post(topic, value)
+
     def any(self, topic: str, is_so: bool) -> bool:
         return any(self.exchange(topic, is_so))
 
@@ -80,6 +83,10 @@ class DistributedWorld(World):
 
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
         self._collectives.broadcast([tensor.data for tensor in tensors], source)
+
+    def sum_flat(self, flat: Tensor) -> None:
+        if self.sums_gradients:
+            self._collectives.sum_flat(flat)
 
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
         if self.sums_gradients:

@@ -67,6 +67,10 @@ class World:
         """
         return [value]
 
+    def post(self, topic: str, value: T) -> Callable[[], list[T]]:
+        """As `exchange`, but the value travels with the next one. Call the result to get them."""
+        return lambda: [value]
+
     def any(self, topic: str, is_so: bool) -> bool:
         """Whether the flag is set in any process."""
         return is_so
@@ -85,8 +89,11 @@ class World:
     def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
         pass
 
+    def sum_flat(self, flat: Tensor) -> None:
+        """Add the other processes' gradients to this buffer. Any one thread may call it."""
+
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
-        pass
+        """Add the other processes' `.grad`, which may be sparse or None, to each weight's."""
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         pass

@@ -21,6 +21,7 @@ def configuration_of(run: Run) -> dict[str, Any]:
         "batches_per_step": run.batches_per_step,
         "split": runner.sharder.split,
         "sync_bn": runner.sync_bn.all_layers,
+        "cuda_graphs": run.cuda_graphs,
         "clip_norm": optimization.clip_norm,
         "seed": run.seed,
         "optimizers": [

@@ -7,7 +7,6 @@ from typing import Any
 
 from dpengine.errors import UsageError
 from dpengine.log import plural
-from dpengine.parallel.batch.move import pinned
 from dpengine.parallel.device import memory
 from dpengine.parallel.device.resolve import CPU
 from dpengine.training.configuration import announce
@@ -73,6 +72,8 @@ class Fit:
         replicas = run.runner.replicas
         with Interruption(run.world).deferred():
             with run.own_randomness(), replicas.training(), watching(run), state.cleanup:
+                state.cleanup.callback(run.train_step.graphs.release)
+                state.cleanup.callback(run.runner.stager.take, ())
                 try:
                     self._loop(state)
                 except BaseException as error:
@@ -89,14 +90,19 @@ class Fit:
         run.hooks.call("on_fit_start", state)
         for action in state.once_started:
             action(state)
-        while not (self.is_complete or ran_dry or self._is_stopping(state)):
+        while not (self.is_complete or ran_dry or state.interrupted):
             try:
+                if run.is_stopping:
+                    with run.world.together():  # the others hear of it at their next message
+                        raise CutShort
                 batches, epoch_ended = self._take()
                 if run.step == first_step:
                     run.world.require_same(batches)
                 ran_dry = epoch_ended and not batches and not run.cursor.position
                 if batches:
                     self._step(batches, state)
+                else:
+                    run.world.exchange("ending an epoch", None)
             except CutShort:
                 break
             if epoch_ended and not ran_dry and not state.interrupted:
@@ -113,9 +119,6 @@ class Fit:
                 "samples. An iterator can be read only once: pass a DataLoader or a list."
             )
 
-    def _is_stopping(self, state: State) -> bool:
-        return self._run.world.any("starting a step", self._run.is_stopping) or state.interrupted
-
     def _take(self) -> tuple[list[Any], bool]:
         run = self._run
         run.runner.stopwatch.lap("hooks")
@@ -131,11 +134,14 @@ class Fit:
         run = self._run
         state.batches, state.outputs, state.wants_outputs = run.world.loaded(batches), [], False
         run.hooks.call("on_step_start", state)
+        staged = run.runner.stager.take(batches)
+        if state._batches_were_read:  # a hook may have edited them
+            staged = None
         run.runner.stopwatch.lap("hooks")
         state.loss_scale = run.train_step.loss_scale.value
         before_update = partial(self._before_update, state)
         options = StepOptions(
-            (run.seed, run.step), state.wants_outputs, self._prefetch, before_update
+            (run.seed, run.step), state.wants_outputs, staged, self._prefetch, before_update
         )
         run.train_step(batches, options)
         run.runner.stopwatch.lap("optimizer")
@@ -147,10 +153,10 @@ class Fit:
         state.batches, state.outputs = [], []
 
     def _prefetch(self) -> None:
-        run, device = self._run, self._run.runner.devices[0]
-        if device != CPU:  # CPU replicas leave the host no idle time
+        run = self._run
+        if run.runner.devices[0] != CPU:  # CPU replicas leave the host no idle time
             run.runner.stopwatch.lap("reduce")
-            run.cursor.read_ahead(run.batches_per_step, partial(pinned, device=device))
+            run.runner.stager.stage(run.cursor.read_ahead(run.batches_per_step))
             run.runner.stopwatch.lap("read_ahead")
 
     def _before_update(self, state: State, result: StepResult) -> None:

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from dpengine.errors import UsageError
+from dpengine.errors import Abort, UsageError
 from dpengine.log import logger
 from dpengine.parallel.device import memory
 from dpengine.parallel.threads.serial import RetryStep
+from dpengine.parallel.world import RaisedOnAllRanks
 from dpengine.training.data.sharder import Rounds
 from dpengine.training.runner import ReplicaRunner
 
@@ -17,7 +18,7 @@ _MOST_TRIES = 8
 
 class Recovery:
     def __init__(self, runner: ReplicaRunner) -> None:
-        self._replicas, self._world = runner.replicas, runner.world
+        self._runner, self._replicas, self._world = runner, runner.replicas, runner.world
         self._told: set[str] = set()
 
     def run(self, attempt: Callable[[Rounds], T], choices: Iterator[Rounds]) -> T:
@@ -29,13 +30,18 @@ class Recovery:
         while True:
             try:
                 with self._world.together():
-                    return attempt(rounds)
+                    result = attempt(rounds)
+                self._runner.compile_policy.must_compile = False
+                return result
             except RetryStep as error:
+                self._replicas.reducer.wait()
                 self._replicas.roll_back(settings_too=True)
                 reason = str(error)
             except BaseException as error:
                 is_out_of_memory = memory.is_exhausted(error)
-                self._replicas.roll_back(settings_too=is_out_of_memory)
+                if not isinstance(error, Abort):
+                    self._replicas.reducer.wait()
+                self._replicas.roll_back(is_out_of_memory or isinstance(error, RaisedOnAllRanks))
                 if not (is_out_of_memory and (smaller := next(choices, None))):
                     raise
                 rounds, pieces, reason = smaller, pieces * 2, None

@@ -29,6 +29,7 @@ class Run:
         hooks: HookList,
         batches_per_step: int | None,
         seed: int,
+        cuda_graphs: bool,
     ) -> None:
         self.runner = runner
         self.world = runner.world
@@ -38,7 +39,8 @@ class Run:
         self.stuck_after = 300.0
         """Seconds without progress before the watchdog speaks."""
         guards = guards_for(runner, step_function, optimization)
-        self.train_step = TrainStep(runner, step_function, guards, optimization)
+        self.train_step = TrainStep(runner, step_function, guards, optimization, cuda_graphs)
+        self.cuda_graphs = cuda_graphs
         self.optimization = optimization
         self.hooks = hooks
         self._batches_per_step_given = batches_per_step is not None

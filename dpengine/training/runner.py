@@ -19,14 +19,15 @@ from dpengine.parallel.batchnorm.sync_policy import SyncPolicy
 from dpengine.parallel.batchnorm.synced import SyncedRound
 from dpengine.parallel.replica import hazards
 from dpengine.parallel.replica.replicas import Replicas
+from dpengine.parallel.threads.compiled import CompilePolicy
 from dpengine.parallel.threads.generators import derive_seed
 from dpengine.parallel.threads.serial import ObservedBehavior, RetryStep, SerialPolicy
-from dpengine.parallel.world import World
 from dpengine.training.data.sharder import Rounds, Sharder
+from dpengine.training.data.staging import Stager
 from dpengine.training.losses.report import Report
 from dpengine.training.losses.whole_batch import WholeBatchTerms
 from dpengine.training.optim.precision import Precision
-from dpengine.training.step_functions import Learner, LearnerStep
+from dpengine.training.step_functions import Learner, LearnerStep, is_compiled
 from dpengine.training.stopwatch import Stopwatch
 
 T = TypeVar("T")
@@ -58,6 +59,7 @@ class _Round(NamedTuple):
     policy: SerialPolicy
     synced: SyncedRound | None
     all_cores: bool
+    compiling: Callable[[], AbstractContextManager[None]]
 
 
 class ReplicaRunner:
@@ -69,14 +71,15 @@ class ReplicaRunner:
         split: bool,
         precision: Precision,
         sync_bn: bool,
-        world: World | None = None,
     ) -> None:
         self.replicas, self.devices, self.precision = replicas, replicas.devices, precision
-        self.world = world or World(len(replicas.devices))
+        self.world = replicas.world
         self.warn = partial(_warn_once, set())
         """Issues an `InexactWarning`, once for each message."""
         self.sharder = Sharder(self.world, split, self.warn)
         self.sync_bn = SyncPolicy(replicas.master.model, sync_bn, self.world, self.warn)
+        self.compile_policy = CompilePolicy(len(self.devices))
+        self.stager = Stager(self.sharder, replicas.pool, self.devices)
         self.stopwatch = Stopwatch()
         self._behavior: dict[str, ObservedBehavior] = defaultdict(ObservedBehavior)
         self._round: _Round
@@ -84,18 +87,26 @@ class ReplicaRunner:
     def behavior(self, activity: str) -> ObservedBehavior:
         return self._behavior[activity]
 
+    def is_compiled(self, step: LearnerStep) -> bool:
+        """Whether several replicas run compiled code."""
+        return self.world.width > 1 and (self.replicas.is_compiled or is_compiled(step))
+
     def hazard(self, step: LearnerStep) -> str | None:
         """Why the replicas must always run this step one at a time, if they must."""
-        if self.world.width == 1:
-            return None
-        return hazards.COMPILED if compat.is_compiled(step) else self.replicas.hazard
+        if self.is_compiled(step) and self.compile_policy.is_always_serial:
+            return hazards.COMPILED
+        return self.replicas.hazard if self.world.width > 1 else None
 
-    def sync(self, step: LearnerStep, rounds: Rounds) -> None:
+    def sync(self, step: LearnerStep, rounds: Rounds, may_skip: bool = False) -> None:
         """Bring the clones up to date. Lazy layers get their sizes from the shards."""
         torch.clear_autocast_cache()  # a caller's autocast would keep casts of the old weights
-        self.replicas.sync(
-            partial(self._trial_call, step, shard) for each in rounds for shard in each
-        )
+        trials = (partial(self._trial_call, step, shard) for each in rounds for shard in each)
+        self.replicas.sync(trials, may_skip)
+
+    def call(self, step: LearnerStep, replica: int, batch: Any) -> Any:
+        """Call the step on a replica, under autocast. The batch must be on its device."""
+        with self._autocast(self.devices[replica]):
+            return step(self.replicas.modules[replica], batch)
 
     @contextmanager
     def round(
@@ -110,12 +121,12 @@ class ReplicaRunner:
 
         With `all_cores`, CPU replicas that run one at a time don't divide the cores.
         """
-        hazard = self.hazard(step)
-        if is_compiled := hazard == hazards.COMPILED:
-            compat.prepare_compiler()
+        hazard, is_compiled = self.hazard(step), self.is_compiled(step)
+        is_serial = bool(hazard) or (is_compiled and self.compile_policy.is_serial(behavior))
+        compiling = partial(self.compile_policy.applied, is_serial) if is_compiled else nullcontext
         own = [index for index, shard in enumerate(shards) if shard.process == self.world.rank]
         seeds = [derive_seed([*seed[:-1], seed[-1] + index]) for index in own]
-        policy = SerialPolicy(self.devices, behavior, seeds, forced=bool(hazard))
+        policy = SerialPolicy(self.devices, behavior, seeds, forced=is_serial)
         norms = self.replicas.norms
         layers = self.sync_bn.layers_to_sync(norms, len(shards)) if norms else []
         if hazard == hazards.SHARED_BY_HOOKS and any(x.uses_batch_statistics for x in layers):
@@ -126,10 +137,11 @@ class ReplicaRunner:
         if len(shards) > 1 and not behavior.has_run and not is_compiled:
             step = self.sync_bn.watching_for_unsynced(step)
         all_cores |= bool(hazard) and torch.is_grad_enabled()
-        syncing = self.sync_bn.round(layers, self.devices[0], is_compiled) if layers else None
+        group = self.replicas.group
+        syncing = self.sync_bn.round(layers, self.devices, group, is_compiled) if layers else None
         with policy, syncing or nullcontext() as synced:
             self._round = _Round(
-                step, [shards[i] for i in own], behavior, policy, synced, all_cores
+                step, [shards[i] for i in own], behavior, policy, synced, all_cores, compiling
             )
             try:
                 yield
@@ -151,11 +163,13 @@ class ReplicaRunner:
         if terms.replica is not None:
             device = self.devices[terms.replica]
             self._run_on(terms.replica, partial(self._compute_whole_batch, terms, device))
-        return terms
+        return terms if terms.is_in_any_process else None
 
     def backward(self, plan: BackwardPlan, checks: Sequence[BackwardCheck]) -> None:
         """Each replica runs its own backward. A joint one would run CPU replicas one by one."""
-        roots, whole = plan.roots, plan.whole_batch
+        roots, whole, reducer = plan.roots, plan.whole_batch, self.replicas.reducer
+        if plan.is_last:
+            reducer.start_last_round()
         if whole and whole.replica is not None and plan.whole_batch_roots:
             self._parallel_apply([partial(self._shrink, plan, i) for i in range(len(roots))])
             self._run_on(whole.replica, partial(self._backward_whole_batch, plan, checks))
@@ -167,7 +181,10 @@ class ReplicaRunner:
             partial(self._backward, plan, checks, index, synced.handles(index) if synced else [])
             for index in range(len(roots))
         ]
+        reducer.hand_in_idle(len(jobs))
         self._parallel_apply(jobs, in_every_process=True)
+        if plan.is_last and reducer.was_late:
+            raise RetryStep("a gradient arrived after the others of its bucket had been summed")
 
     def _parallel_apply(
         self, jobs: Sequence[Callable[[], T]], in_every_process: bool = False
@@ -179,7 +196,7 @@ class ReplicaRunner:
             choose = synced.choose_with_others if in_every_process else synced.choose
         rendezvous = policy.begin_pass(len(jobs), choose)
         # Otherwise autograd would hand any backward to its own thread for the device.
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), self._round.compiling():
             results = self.replicas.pool.run(jobs, self.devices, rendezvous, self._round.all_cores)
         policy.end_pass(rendezvous)
         if synced and in_every_process:
@@ -198,7 +215,8 @@ class ReplicaRunner:
 
     def _forward(self, round_: _Round, read_output: Callable[[Any, Shard], T], replica: int) -> T:
         device, shard, behavior = self.devices[replica], round_.shards[replica], round_.behavior
-        batch, versions = move(shard.batch, device), []
+        staged = shard.staged() if shard.staged else None
+        batch, versions = move(shard.batch if staged is None else staged, device), []
         if behavior.edits_batches or not behavior.has_run:  # the step may have to be repeated
             batch = cloned(batch)
             tensors = [x for x in leaves(batch) if isinstance(x, Tensor) and not x.is_inference()]
@@ -226,8 +244,8 @@ class ReplicaRunner:
         self.replicas.reducer.backward(replica, [*losses, *handles], grads, plan.is_last)
 
     def _shrink(self, plan: BackwardPlan, replica: int) -> None:
-        if plan.shrink and (grads := self.replicas.reducer.gradients(replica)):
-            compat.foreach_mul_(grads, plan.shrink[replica])
+        if plan.shrink:
+            self.replicas.reducer.scale(replica, plan.shrink[replica])
 
     def _compute_whole_batch(self, terms: WholeBatchTerms, device: torch.device) -> None:
         with self._autocast(device):
@@ -240,12 +258,10 @@ class ReplicaRunner:
             check.before_backward(losses, everyone)
         # The function may have used a part of its replica's graph that other terms need too.
         torch.autograd.backward(losses, grads, retain_graph=True)
-        for replica in everyone:
-            self.replicas.reducer.unshare(replica)
+        self.replicas.reducer.collect()
 
     def _trial_call(self, step: LearnerStep, shard: Shard) -> None:
-        with self._autocast(self.devices[0]):
-            step(self.replicas.master, cloned(move(shard.batch, self.devices[0])))
+        self.call(step, 0, cloned(move(shard.batch, self.devices[0])))
 
     def _autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         if not (dtype := self.precision.dtype):

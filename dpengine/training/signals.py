@@ -17,7 +17,7 @@ _DEFAULTS: dict[int, Any] = {
 
 
 class CutShort(RaisedOnAllRanks):
-    """A signal has ended a validation, or the reading of a loader."""
+    """A signal or `stop` has ended a validation, a step or the reading of a loader."""
 
 
 @contextmanager

@@ -55,8 +55,8 @@ class State:
         """Where the run will end; like `steps_per_epoch`, None if that can't be known."""
         self.values: dict[str, Any] = {}
         """What the latest training step reported, merged over its batches."""
-        self.batches: list[Any] = []
-        """The present step's, as the loader gave them to this process."""
+        self._batches: list[Any] = []
+        self._batches_were_read = False
         self.wants_outputs = False
         """Set it in `on_step_start` to get that step's `outputs`."""
         self.outputs: list[Any] = []
@@ -86,6 +86,16 @@ class State:
         # These hold the state. In a cycle, the model's memory would wait for a garbage collection.
         self.cleanup.callback(self._listeners.clear)
         self.cleanup.callback(self.while_evaluating.clear)
+
+    @property
+    def batches(self) -> list[Any]:
+        """The present step's, as the loader gave them to this process."""
+        self._batches_were_read = True
+        return self._batches
+
+    @batches.setter
+    def batches(self, batches: list[Any]) -> None:
+        self._batches, self._batches_were_read = batches, False
 
     @property
     def step(self) -> int:

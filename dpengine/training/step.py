@@ -15,7 +15,8 @@ from dpengine.parallel.device.transfer import read_lists
 from dpengine.parallel.threads.serial import RetryStep
 from dpengine.training.data.sharder import Rounds
 from dpengine.training.forward_state import ForwardState
-from dpengine.training.guards.guard import Guard
+from dpengine.training.graphs.graphed_step import GraphedStep
+from dpengine.training.guards.guard import Guard, is_periodic_check_due
 from dpengine.training.losses.meters import Meters
 from dpengine.training.losses.report import read_training_output
 from dpengine.training.optim.norm import norm_of
@@ -45,15 +46,13 @@ class TrainStep:
         function: LearnerStep,
         guards: Sequence[Guard],
         optimization: Optimization | None = None,
+        cuda_graphs: bool = False,
     ) -> None:
         self._runner, self._function, self._guards = runner, function, guards
-        self._replicas, self._world, self._optimization = (
-            runner.replicas,
-            runner.world,
-            optimization,
-        )
+        self._replicas, self._optimization = runner.replicas, optimization
         self._recovery = Recovery(runner)
         self._forward_state = ForwardState(runner, function)
+        self.graphs = GraphedStep(runner, function, self._forward_state, cuda_graphs)
         self.behavior = runner.behavior("training")
         self.loss_scale = LossScale(runner.precision)
         self._steps_made = self._cautious_until = 0
@@ -62,7 +61,8 @@ class TrainStep:
         # Fixed before any retry, because the number of threads changes how sums are rounded.
         all_cores = self.behavior.draws
         attempt = partial(self._forward_backward, options, all_cores)
-        result = self._recovery.run(attempt, self._runner.sharder.ever_smaller_rounds(batches))
+        choices = self._runner.sharder.ever_smaller_rounds(batches, options.staged)
+        result = self._recovery.run(attempt, choices)
         self._steps_made += 1
         if result.overflowed and self.loss_scale.back_off():
             result.faulty_replicas = []  # the scale was too large, which is routine
@@ -76,28 +76,36 @@ class TrainStep:
         self, options: StepOptions, all_cores: bool, rounds: Rounds
     ) -> StepResult:
         runner, reducer, scale = self._runner, self._replicas.reducer, self.loss_scale.value
+        is_thorough = is_periodic_check_due(self._steps_made + 1)  # it then takes no shortcuts
 
-        runner.sync(self._function, rounds)  # replicate: the master's weights, to the clones
+        runner.sync(self._function, rounds, not is_thorough)  # replicate: the master's weights
         self._replicas.save_for_rollback()
         for guard in self._guards:
             guard.before_forward(self._steps_made + 1)
-        runner.stopwatch.lap("replicate")
 
-        with torch.enable_grad(), reducer.step(), self._forward_state.merged(rounds):
+        with (
+            torch.enable_grad(),
+            reducer.step(observe=is_thorough, may_overlap=not self.graphs.has_graphs),
+            self._forward_state.tracking(),
+            self.graphs.step(options.keep_outputs) as function,  # eager, or a graph's replay
+        ):
+            runner.stopwatch.lap("replicate")
             loss = TotalLoss(runner, len(rounds), scale, self._must_wait_for_counts())
-            result = StepResult(rounds, loss, Meters(runner.devices[0], self._world))
+            result = StepResult(rounds, loss, Meters(runner.devices[0], runner.world))
             read_output = partial(read_training_output, options.keep_outputs)
             for number, shards in enumerate(rounds):
-                seed = (*options.seed, number * self._world.width)
-                with runner.round(self._function, shards, self.behavior, seed, all_cores):
+                seed = (*options.seed, number * runner.world.width)
+                with runner.round(function, shards, self.behavior, seed, all_cores):
                     outputs = runner.forward(read_output)  # parallel_apply
                     reports = [report for report, _ in outputs]
                     plan = loss.add(reports)  # gather, and weigh by the counts, on device 0
-                    result.add(outputs)
+                    result.add(outputs, plan.is_last)
                     runner.stopwatch.lap("forward")
                     runner.backward(plan, self._guards)  # on each replica's own thread
                     runner.stopwatch.lap("backward")
-            gradient = reducer.finish(self._world.sum_gradients, scale)  # in the master's .grad
+            self._forward_state.share()
+            gradient = reducer.finish(scale)  # the sum is now in the master's .grad
+        self._forward_state.merge(rounds)
 
         self._read_and_check(result, gradient, options)
         runner.stopwatch.lap("reduce")

@@ -1,6 +1,7 @@
 """What runs on a replica: the user's step function, or a default one."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -25,16 +26,40 @@ class Learner(nn.Module):
 LearnerStep = Callable[[Learner, Any], Any]
 
 
+@dataclass(frozen=True)
+class PreparedStep:
+    """A step in two parts, which computes `step(model, prepare(model, batch))`.
+
+    Both run on the replica's device. With `cuda_graphs=True`, only `step` is captured. So `prepare`
+    may wait for the GPU, pad the batch to a fixed shape, or drop its file names.
+    """
+
+    prepare: Step
+    step: Step
+
+    def __call__(self, model: Any, batch: Any) -> Any:
+        return self.step(model, self.prepare(model, batch))
+
+
 def on_model(step: Step) -> LearnerStep:
+    if isinstance(step, PreparedStep):
+        return PreparedStep(on_model(step.prepare), on_model(step.step))
     if not callable(step):
         raise UsageError(f"step must be a function of (model, batch), not {step!r}.")
+    return standing_for(step, lambda learner, batch: step(learner.model, batch))
 
-    def on_learner(learner: Learner, batch: Any) -> Any:
-        return step(learner.model, batch)
 
+def standing_for(step: Step, wrapper: LearnerStep) -> LearnerStep:
+    """Mark the function `wrapper` as compiled, if the step that it calls is."""
     if compat.is_compiled(step):
-        vars(on_learner).update(vars(step))  # the marks that say so
-    return on_learner
+        vars(wrapper).update(vars(step))
+    return wrapper
+
+
+def is_compiled(step: LearnerStep) -> bool:
+    if isinstance(step, PreparedStep):
+        return is_compiled(step.prepare) or is_compiled(step.step)
+    return compat.is_compiled(step)
 
 
 def default_step(learner: Learner, batch: Any) -> Any:

@@ -37,16 +37,21 @@ class StepResult:
         """Whether the gradient is finite, and anything counted towards the loss."""
         return self.is_finite and "loss" in self.values
 
-    def add(self, outputs: Sequence[tuple[Report, list[Any]]]) -> None:
+    def add(self, outputs: Sequence[tuple[Report, list[Any]]], is_last: bool) -> None:
+        """Take one round's outputs."""
         for report, kept in outputs:
             self.meters.add(report)
             self.outputs += kept
+        if is_last:
+            self.meters.share()
 
 
 class StepOptions(NamedTuple):
     seed: Sequence[int]
     """Numbers that fix the step's random draws, such as the run's seed and the step's number."""
     keep_outputs: bool = False
+    staged: Rounds | None = None
+    """The batches as rounds, if they have been copied ahead."""
     while_devices_work: Callable[[], object] = lambda: None
     """Work for the host, once the devices have been given all of theirs."""
     before_update: Callable[[StepResult], object] = lambda result: None

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from dpengine.parallel.device.transfer import to_device
+from dpengine.training.losses.quantity import Quantity
 from dpengine.training.losses.report import Report
 from dpengine.training.losses.weighting import Weighting
 from dpengine.training.runner import BackwardPlan, ReplicaRunner, Roots
@@ -28,9 +29,10 @@ class TotalLoss:
 
     def add(self, reports: Sequence[Report]) -> BackwardPlan:
         """Take one round's reports, one for each replica that had a shard."""
-        whole_batch = self._runner.gather_whole_batch(reports)
-        losses = {replica: report["loss"] for replica, report in enumerate(reports) if report}
-        shrink, weights = self.weighting.add_round(list(losses.values()))
+        losses = self._share_counts(reports)
+        if whole_batch := self._runner.gather_whole_batch(reports):
+            losses = self._share_counts(reports)  # computing those terms has changed their counts
+        shrink, weights = self.weighting.add_round()
         self._rounds_left -= 1
 
         # Idle replicas have gradients from earlier rounds, which must shrink too.
@@ -55,3 +57,8 @@ class TotalLoss:
             for device in devices
         ]
         return BackwardPlan(roots, factors, not self._rounds_left, whole_batch, whole_batch_roots)
+
+    def _share_counts(self, reports: Sequence[Report]) -> dict[int, Quantity]:
+        losses = {replica: report["loss"] for replica, report in enumerate(reports) if report}
+        self.weighting.share_counts(list(losses.values()))
+        return losses

@@ -12,6 +12,7 @@ from tests.oracle import (
     cross_entropy,
     engine_for,
     groups,
+    in_sequence,
     labelled,
     mlp,
     plain_loop,
@@ -35,11 +36,6 @@ class Branching(nn.Module):
 
     def forward(self, x):
         return self.branches[len(x) % 3](x)
-
-
-def in_sequence(model, batches):
-    losses = [F.cross_entropy(model(x), y, reduction="sum") for x, y in batches]
-    return sum(losses) / sum(len(y) for _, y in batches)
 
 
 def noting_addresses(addresses):

@@ -343,9 +343,10 @@ def test_compiled_models_train_exactly_and_compile_one_at_a_time(how):
 
     def step(model, batch):
         running.append(None)
-        loss = loss_of(model, batch)
-        running.pop()
-        return dp.Sum(loss)
+        try:
+            return dp.Sum(loss_of(model, batch))
+        finally:
+            running.pop()
 
     torch.compiler.reset()
     (model, reference), threads, running = twins(Tied), set(), []

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dpengine as dp
 from dpengine.hooks import bottlenecks
-from dpengine.parallel.device import reducer
+from dpengine.parallel.device import flat
 from dpengine.parallel.replica import replicas
 from dpengine.parallel.threads import interpreter
 from tests.oracle import (
@@ -125,7 +125,7 @@ class Branching(nn.Module):
 
 @pytest.mark.parametrize(("count", "per_step"), [(2, 2), (3, 3), (3, 5), (2, 7)])
 def test_gradients_that_are_packed_during_backward(monkeypatch, count, per_step):
-    monkeypatch.setattr(reducer, "_LARGE_BYTES", 100)
+    monkeypatch.setattr(flat, "BUCKET_BYTES", 100)
     kept = []
 
     class Keep:
@@ -147,7 +147,7 @@ def test_gradients_that_are_packed_during_backward(monkeypatch, count, per_step)
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_large_gradients_that_share_storage_on_only_some_replicas(monkeypatch, count):
-    monkeypatch.setattr(reducer, "_LARGE_BYTES", 1)
+    monkeypatch.setattr(flat, "BUCKET_BYTES", 1)
 
     def step(model, batch):
         loss = cross_entropy(model[1], [batch])
@@ -164,7 +164,7 @@ def test_large_gradients_that_share_storage_on_only_some_replicas(monkeypatch, c
 
 
 def test_a_large_gradient_keeps_its_memory_from_step_to_step(monkeypatch):
-    monkeypatch.setattr(reducer, "_LARGE_BYTES", 100)
+    monkeypatch.setattr(flat, "BUCKET_BYTES", 100)
     engine, batches = warmed_up(mlp(), 2)
     address = engine.model[0].weight.grad.data_ptr()
     with Operations() as operations:

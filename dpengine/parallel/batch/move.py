@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from dpengine.parallel.batch.containers import entries, map_leaves, rebuild
 from dpengine.parallel.batch.markers import Marker
 from dpengine.parallel.batch.registry import batch_type_of
-from dpengine.parallel.device import cuda
 from dpengine.parallel.device.transfer import to_device
 
 
@@ -28,11 +27,6 @@ def move(value: Any, device: torch.device) -> Any:
     if callable(getattr(value, "to", None)) and not isinstance(value, nn.Module | type):
         return copy.copy(value).to(device)  # some move themselves in place
     return value
-
-
-def pinned(batch: Any, device: torch.device) -> Any:
-    """A batch whose tensors can be copied to `device` without the host's help."""
-    return map_leaves(lambda x: cuda.pin(x, device) if type(x) is Tensor else x, batch)
 
 
 def cloned(batch: Any) -> Any:

@@ -1,6 +1,6 @@
 """`scatter`: cut a nested batch into one shard per device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ class Shard(NamedTuple):
     """For each ragged field whose samples are interleaved, a mask of the shard's rows."""
     process: int = 0
     """The one that runs it."""
+    staged: Callable[[], Any] | None = None
+    """Gives a copy of the batch that is already on its way to the device, or else None."""
 
 
 def split(batch: Any, parts: int, dim: int = 0, as_chunks: bool = False) -> list[Shard]:

@@ -60,11 +60,7 @@ class Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, handle: object) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise UsageError(
-                "Synced BatchNorm has no double backward. For a gradient penalty, use GroupNorm "
-                "or LayerNorm, or leave sync_bn off."
-            )
+        refuse_double_backward()
         x, weight = ctx.saved_tensors
         mean, variance = ctx.statistics
         inverse_std = (variance + ctx.eps).rsqrt()
@@ -97,6 +93,14 @@ class Normalize(torch.autograd.Function):
         grad_weight = sums[0] if wants_weight and sums is not None else None
         grad_bias = sums[1] if wants_bias and sums is not None else None
         return grad_x, grad_weight, grad_bias, None, None, None
+
+
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise UsageError(
+            "Synced BatchNorm has no double backward. For a gradient penalty, use GroupNorm or "
+            "LayerNorm, or leave sync_bn off."
+        )
 
 
 def _normalized(

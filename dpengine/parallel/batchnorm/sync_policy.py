@@ -9,12 +9,15 @@ from torch import nn
 
 from dpengine.errors import UsageError
 from dpengine.parallel.batchnorm.across_processes import SyncedAcross
+from dpengine.parallel.batchnorm.fused import FusedRound, kernel_fault
 from dpengine.parallel.batchnorm.layers import Layer
 from dpengine.parallel.batchnorm.synced import (
     Precedence,
     SyncedRound,
     watching_for_unsynced,
 )
+from dpengine.parallel.device.group import DeviceGroup
+from dpengine.parallel.fast_path import FastPath
 from dpengine.parallel.world import World
 
 
@@ -28,6 +31,7 @@ class SyncPolicy:
             _require_python_norms(model)
         self.all_layers, self._world, self._warn = all_layers, world, warn
         self._precedence: Precedence = set()
+        self._fused = FastPath("Synced BatchNorm on fused kernels", "DPENGINE_FUSED_NORM")
 
     def is_synced(self, layer: Layer) -> bool:
         return self.all_layers or layer.asks_for_sync
@@ -47,11 +51,20 @@ class SyncPolicy:
 
     @contextmanager
     def round(
-        self, layers: Sequence[Layer], home: torch.device, is_compiled: bool
+        self,
+        layers: Sequence[Layer],
+        devices: Sequence[torch.device],
+        group: DeviceGroup,
+        is_compiled: bool,
     ) -> Iterator[SyncedRound]:
-        """Inside, these layers are synced. Their statistics are combined on the device `home`."""
-        parts = (layers, home, self._precedence)
-        synced = SyncedAcross(*parts, self._world) if self._world.size > 1 else SyncedRound(*parts)
+        """Inside, these layers are synced."""
+        synced: SyncedRound
+        if self._world.size > 1:
+            synced = SyncedAcross(layers, devices[0], self._precedence, self._world)
+        elif self._can_fuse(devices):
+            synced = FusedRound(layers, devices, self._precedence, group)
+        else:
+            synced = SyncedRound(layers, devices[0], self._precedence)
         try:
             with synced.installed(is_compiled):
                 yield synced
@@ -62,6 +75,13 @@ class SyncPolicy:
                 )
         finally:
             synced.release()
+
+    def _can_fuse(self, devices: Sequence[torch.device]) -> bool:
+        if not self._fused.is_on or any(device.type != "cuda" for device in devices):
+            return False
+        if fault := kernel_fault(devices[0]):
+            self._fused.fail(fault)
+        return not fault
 
 
 def _require_python_norms(model: nn.Module) -> None:

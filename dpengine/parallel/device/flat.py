@@ -91,14 +91,17 @@ def can_flatten(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.data.permute(order).is_contiguous()
 
 
-def assign_buckets(tensors: Sequence[Tensor], kinds: Mapping[int, Hashable]) -> list[list[int]]:
+def assign_buckets(
+    tensors: Sequence[Tensor], kinds: Mapping[int, Hashable], small_first: bool = False
+) -> list[list[int]]:
     """Group the indices in `kinds`, in order. A bucket holds tensors of one kind and one dtype."""
     buckets: list[list[int]] = []
     filling: dict[Hashable, list[int]] = {}
     sizes: dict[Hashable, int] = defaultdict(int)
     for index, kind in kinds.items():
         key, size = (kind, tensors[index].dtype), tensors[index].nbytes
-        if key not in filling or sizes[key] + size > BUCKET_BYTES:
+        is_small = small_first and key in filling and filling[key] is buckets[0]
+        if key not in filling or sizes[key] + size > BUCKET_BYTES / (8 if is_small else 1):
             filling[key], sizes[key] = [], 0
             buckets.append(filling[key])
         filling[key].append(index)

@@ -1,10 +1,11 @@
 """Summing the replicas' gradients into the master's `.grad`."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,21 +14,26 @@ from dpengine import _torch_compat as compat
 from dpengine.parallel.device.buckets import GradientBucket, plan_gradient_buckets
 from dpengine.parallel.device.flat import Spec
 from dpengine.parallel.device.group import DeviceGroup
+from dpengine.parallel.device.overlap import OverlappedSum, SumWorker
+from dpengine.parallel.device.packer import Assignment, Packer
 from dpengine.parallel.device.transfer import sum_on
+from dpengine.parallel.fast_path import FastPath
 
-# A gradient of this size moves into its bucket during backward, so that its memory serves the next
-# layer. On a CPU, memory that is freed all at once goes back to the system, which is slow.
-_LARGE_BYTES = 4 * 2**20
+_CHECKED_STEPS = 3
 
 _grad = attrgetter("grad")
 
 
-class _Route(NamedTuple):
-    bucket: GradientBucket
-    indices: list[int]
-    """Of the bucket's weights, among the trainable ones."""
-    rows: list[list[Tensor]]
-    """Each replica's copies of those weights."""
+class Processes(Protocol):
+    """What the reducer needs of a `World`."""
+
+    size: int
+    sums_gradients: bool
+
+    def exchange(self, topic: str, value: Any) -> list[Any]: ...
+    def post(self, topic: str, value: Any) -> Callable[[], list[Any]]: ...
+    def sum_flat(self, flat: Tensor) -> None: ...
+    def sum_gradients(self, weights: Sequence[Tensor]) -> None: ...
 
 
 class Reducer:
@@ -37,34 +43,40 @@ class Reducer:
     whereas a gradient of zero would let weight decay move it.
     """
 
-    def __init__(self, group: DeviceGroup) -> None:
-        self._group = group
+    def __init__(
+        self, devices: Sequence[torch.device], group: DeviceGroup, world: Processes
+    ) -> None:
+        self._devices, self._group, self._world = devices, group, world
+        self.overlap = FastPath("Summing gradients during backward", "DPENGINE_OVERLAP")
+        self.uses_buckets = len(devices) > 1 or world.size > 1
         self._buckets: dict[object, GradientBucket] = {}
         self._to_clear: list[Tensor] = []
         self._user_hooks = ExitStack()
         self._hooked: list[Tensor] = []
-        self._summed_singly, self._clones_are_clear = False, True
+        self._sums: OverlappedSum | None = None
+        self._overlapped_steps = 0
+        self._clones_are_clear = True
+        self.is_all_in_buckets = True
+        """After `finish`, whether every gradient that was summed went through a bucket."""
+        self.mismatches: list[Tensor] = []
+        """After `finish`, flags that are set if a sum made during backward failed its check."""
         self.bind([[]])
 
     def bind(self, rows: Sequence[Sequence[Tensor]]) -> None:
         """Set the tensors that can have gradients. `rows` has each replica's copies of them."""
         self.rows = rows
         self._leaves = [[x for x in row if x.is_leaf] for row in rows]
-        earlier, self._buckets, self._routes = self._buckets, {}, []
-        for number, indices in enumerate(plan_gradient_buckets(rows)):
+        earlier, self._buckets, self._assignments = self._buckets, {}, []
+        for number, indices in enumerate(plan_gradient_buckets(rows) if self.uses_buckets else []):
             own = [[row[index] for index in indices] for row in rows]
             specs, devices = tuple(map(Spec.of, own[0])), tuple(row[0].device for row in own)
             key = (number, specs, devices)
             self._buckets[key] = earlier.get(key) or GradientBucket(specs, devices)
-            self._routes.append(_Route(self._buckets[key], indices, own))
-        self._large = [
-            (route, place)
-            for route in self._routes
-            for place, weight in enumerate(route.rows[0])
-            if weight.nbytes >= _LARGE_BYTES
-        ]
-        bucketed = {index for route in self._routes for index in route.indices}
-        self._unbucketed = set(range(len(rows[0]))) - bucketed
+            self._assignments.append(Assignment(self._buckets[key], indices, own))
+        self.packers = [Packer(replica, self._assignments) for replica in range(len(rows))]
+        layout = [(each.indices, each.bucket.specs) for each in self._assignments]
+        self._layout = zlib.crc32(repr(layout).encode()) if self._world.size > 1 else 0
+        self._is_new = True
 
     @property
     def has_user_hooks(self) -> bool:
@@ -72,32 +84,27 @@ class Reducer:
         return bool(self._hooked)
 
     @property
-    def is_all_in_buckets(self) -> bool:
-        """After `finish`, whether every gradient that was summed went through a bucket."""
-        return not self._summed_singly
+    def was_late(self) -> bool:
+        """Whether a gradient missed its bucket's sum. The next step will wait for it."""
+        return any(packer.was_late for packer in self.packers)
 
     def gradients(self, replica: int) -> list[Tensor]:
-        """Those that the replica's weights have now."""
+        """Those that are in the replica's `.grad` now."""
         return [grad for grad in map(_grad, self._leaves[replica]) if grad is not None]
 
     def flat_gradients(self, replica: int) -> list[Tensor]:
-        """After `finish`, what a clone has added to the sum through the buckets."""
-        return [flat for route in self._routes for flat in route.bucket.flat(replica)]
+        """Those that the replica has put in the buckets."""
+        return [flat for each in self._assignments for flat in each.bucket.flat(replica)]
 
     @contextmanager
-    def step(self) -> Iterator[None]:
-        """Start from no gradients. Inside, the user's gradient hooks wait for `finish`."""
-        if not self._clones_are_clear:
-            self._clear_clones()
-        # A weight that has been removed from the model must lose its old gradient too.
-        if self._to_clear is not self._leaves[0]:
-            _clear(self._to_clear)
-            self._to_clear = self._leaves[0]
-        _clear(self._to_clear)
-        for route in self._routes:
-            route.bucket.reset()
-        self._unpacked = set(range(len(self.rows)))
-        self._left_out: set[int] = set()
+    def step(self, observe: bool, may_overlap: bool) -> Iterator[None]:
+        """Start from no gradients. Inside, the user's gradient hooks wait for `finish`.
+
+        With `observe`, the step tests whether gradients may be packed before backward has ended.
+        """
+        self._reset()
+        self._observe, self._is_new = observe or self._is_new, False
+        self._plans = self._share("planning the sums", self._plan(may_overlap))
         tables = compat.gradient_hook_tables(self._leaves[0])
         self._hooked = list({id(weight): weight for weight, _ in tables}.values())
         try:
@@ -106,53 +113,59 @@ class Reducer:
                 table.clear()
             yield
         except BaseException:
+            if self._sums and self._world.sums_gradients:
+                self._sums.hand_in_all()
             self._clear_clones()
             raise
         finally:
             self._user_hooks.close()
 
+    def start_last_round(self) -> None:
+        """In the backward that follows, each bucket is summed as soon as it is full."""
+        own, *others = self._plans()
+        _, numbers, is_checked = own
+        if numbers and all(plan == own for plan in others):
+            buckets = [self._assignments[number].bucket for number in numbers]
+            self._sums = OverlappedSum(
+                buckets, self._group, self._world.sum_flat, self._worker, is_checked
+            )
+            self._overlapped_steps += 1
+
+    def hand_in_idle(self, busy: int) -> None:
+        """Say that only the first replicas will run the last backward."""
+        for replica in range(busy, len(self.rows)) if self._sums else ():
+            self.backward(replica, [], [], is_last=True)
+
     def backward(
         self, replica: int, roots: Sequence[Tensor], grads: Sequence[Tensor], is_last: bool
     ) -> None:
-        """Run a replica's backward. After its last one, its gradients are in the buckets."""
-        # On a GPU, the master's buckets take no memory until its backward has freed some.
-        is_early = is_last and self._large and (replica or self._large[0][0].rows[0][0].is_cpu)
-        hooks = [
-            weight.register_post_accumulate_grad_hook(partial(self._pack, replica, route, [place]))
-            for route, place in (self._large if is_early else [])
-            if (weight := route.rows[replica][place]).requires_grad
-        ]
-        try:
-            if roots:
-                torch.autograd.backward(roots, grads)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        if is_last:
-            self._pack_all(replica)
-        else:
-            self.unshare(replica)
+        """Run a replica's backward, and move its gradients into the buckets."""
+        hand_in = partial(self._sums.hand_in, replica) if self._sums else None
+        self.packers[replica].backward(roots, grads, hand_in, self._observe)
+        if not is_last:
+            _unshare(self._leaves[replica])
 
-    def distrust_clones(self) -> None:
-        """Call it when the clones run outside `step`, where they may be given gradients."""
-        self._clones_are_clear = False
+    def collect(self) -> None:
+        """Take in the gradients of a backward that was not run through `backward`."""
+        for packer, leaves in zip(self.packers, self._leaves, strict=True):
+            packer.pack()
+            _unshare(leaves)
 
-    def unshare(self, replica: int) -> None:
-        """Make the replica's gradients safe to change in place."""
-        _unshare(self._leaves[replica])
+    def scale(self, replica: int, factor: Tensor | float) -> None:
+        """Multiply the replica's gradients so far."""
+        if grads := self.flat_gradients(replica) + self.gradients(replica):
+            compat.foreach_mul_(grads, factor)
 
-    def finish(
-        self, sum_across_processes: Callable[[Sequence[Tensor]], None], loss_scale: float
-    ) -> list[Tensor]:
+    def finish(self, loss_scale: float) -> list[Tensor]:
         """Leave the unscaled sums in the master's `.grad`, and call the user's hooks on them.
 
         Returns a few tensors that together hold the whole gradient, for taking its norm.
         """
-        for replica in sorted(self._unpacked):
-            self._pack_all(replica)
-        flats, loose = self._reduce()
-        sum_across_processes(self._leaves[0])
-        parts = flats + [grad for grad in map(_grad, loose) if grad is not None]
+        if self.uses_buckets:
+            parts = self._sum_all()
+        else:
+            _unshare(self._leaves[0])
+            parts = self.gradients(0)
         if loss_scale != 1 and parts:
             compat.foreach_div_(parts, loss_scale)
         if not self._hooked:
@@ -163,62 +176,117 @@ class Reducer:
         _backward(self._hooked, sums)
         return self.gradients(0)
 
+    def wait(self) -> None:
+        """After a step has failed, and the other processes know it: let its sums end."""
+        sums, self._sums = self._sums, None
+        if sums:
+            with suppress(Exception):
+                sums.wait()
+
+    def distrust_clones(self) -> None:
+        """Call it when the clones run outside `step`, where they may be given gradients."""
+        self._clones_are_clear = False
+
+    @cached_property
+    def _worker(self) -> SumWorker:
+        return SumWorker(self._devices)
+
+    def _reset(self) -> None:
+        if not self._clones_are_clear:
+            self._clear_clones()
+        # A weight that has been removed from the model must lose its old gradient too.
+        if self._to_clear is not self._leaves[0]:
+            _clear(self._to_clear)
+            self._to_clear = self._leaves[0]
+        _clear(self._to_clear)
+        for each in self._assignments:
+            each.bucket.reset()
+        for packer in self.packers:
+            packer.was_late = False
+        self._sums, self.mismatches = None, []
+
+    def _plan(self, may_overlap: bool) -> tuple[int, list[int], bool]:
+        """The layout of the buckets, those to sum during backward, and whether to check that."""
+        # CPU replicas of one process have no idle core or link to sum with.
+        gains = self._world.sums_gradients or (
+            len(self.rows) > 1 and all(device.type == "cuda" for device in self._devices)
+        )
+        if not (gains and may_overlap and self.overlap.is_on):
+            return self._layout, [], False
+        numbers = [number for number, each in enumerate(self._assignments) if each.awaited]
+        return self._layout, numbers, self._overlapped_steps < _CHECKED_STEPS
+
+    def _share(self, topic: str, value: Any) -> Callable[[], list[Any]]:
+        return self._world.post(topic, value) if self._world.sums_gradients else lambda: [value]
+
+    def _sum_all(self) -> list[Tensor]:
+        self._sum_loose()
+        loose = self.gradients(0)
+        self.is_all_in_buckets = not loose
+        same_layout = len({layout for layout, _, _ in self._plans()}) == 1
+        own = [each.bucket.used for each in self._assignments]
+        everyones = self._share("summing gradients", (own, bool(loose)))()
+        used = [theirs for theirs, _ in everyones] if same_layout else [own]
+        summed = self._wait_for_overlapped()
+        flats, in_buckets = [], []
+        for each, *places in zip(self._assignments, *used, strict=True):
+            if union := set[int]().union(*places):
+                each.awaited |= union
+                if each.bucket not in summed:
+                    total = each.bucket.reduce(self._group)
+                    if same_layout:
+                        self._world.sum_flat(total)
+                flats.append(each.bucket.padded(0))
+                in_buckets += [(each.rows[0][i], x) for i, x in each.bucket.sums(union).items()]
+        if not same_layout:  # as when the processes train different weights
+            _accumulate(in_buckets)
+            self._world.sum_gradients(self._leaves[0])
+            return self.gradients(0)
+        if any(has_loose for _, has_loose in everyones):
+            self._world.sum_gradients(self._leaves[0])
+            packed = {id(weight) for weight, _ in in_buckets}
+            flats += [x.grad for x in self._leaves[0] if x.grad is not None and id(x) not in packed]
+        _accumulate(in_buckets)
+        return flats
+
+    def _wait_for_overlapped(self) -> Sequence[GradientBucket]:
+        if not (sums := self._sums):
+            return ()
+        sums.wait()
+        self._sums, self.mismatches = None, sums.mismatches()
+        return sums.buckets
+
+    def _sum_loose(self) -> None:
+        """Sum the gradients that are not in buckets, into the master's `.grad`."""
+        indices = {
+            index
+            for row in self.rows[1:]
+            for index, grad in enumerate(map(_grad, row))
+            if grad is not None
+        }
+        views, grads = [], []
+        for index in sorted(indices):
+            weight, copies = self.rows[0][index], [row[index] for row in self.rows]
+            addends = [x.grad for x in copies if x.is_leaf and x.grad is not None]
+            _clear(copies[1:])
+            if weight.is_leaf:
+                weight.grad = sum_on(weight.device, addends)
+            else:  # the master may hold a view of a weight, and the clones' copies of it are leaves
+                views.append(weight)
+                grads.append(sum_on(weight.device, addends))
+        _unshare(self._leaves[0])
+        _backward(views, grads)
+
     def _clear_clones(self) -> None:
         for row in self._leaves[1:]:
             _clear(row)
         self._clones_are_clear = True
 
-    def _pack_all(self, replica: int) -> None:
-        for route in self._routes:
-            self._pack(replica, route, range(len(route.indices)))
-        self._unpacked.discard(replica)
 
-    def _pack(self, replica: int, route: _Route, places: Sequence[int], *_: object) -> None:
-        weights, dtype, grads = route.rows[replica], route.bucket.dtype, {}
-        for place in places:
-            if (grad := weights[place].grad) is None:
-                continue
-            if grad.layout is torch.strided and grad.dtype is dtype:
-                grads[place], weights[place].grad = grad.detach(), None
-            else:
-                self._left_out.add(route.indices[place])
-        if grads:
-            route.bucket.add(replica, grads)
-
-    def _reduce(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the master's flat buffers, and its weights whose gradient is not in them."""
-        if len(self.rows) == 1:
-            _unshare(self._leaves[0])
-            return [], self._leaves[0]
-        master, flats, loose = self.rows[0], [], set(self._unbucketed)
-        others = {index: self._take_sum(index) for index in sorted(loose | self._left_out)}
-        self._summed_singly = any(total is not None for total in others.values())
-        for route in self._routes:
-            sums = route.bucket.reduce(self._group)
-            flats += route.bucket.flat(0)
-            for place, index in enumerate(route.indices):
-                if place not in sums:
-                    loose.add(index)
-                    continue
-                master[index].grad = sums[place]
-                if (extra := others.pop(index, None)) is not None:
-                    sums[place].add_(extra)
-        for index, total in others.items():
-            if master[index].is_leaf:
-                master[index].grad = total
-        weights = [master[index] for index in sorted(loose) if master[index].is_leaf]
-        _unshare(weights)
-        # The master may hold a view of a weight. The clones' copies of that view are leaves.
-        if views := [index for index in others if not master[index].is_leaf]:
-            _backward([master[index] for index in views], [others[index] for index in views])
-        return flats, weights
-
-    def _take_sum(self, index: int) -> Tensor | None:
-        copies = [row[index] for row in self.rows if row[index].is_leaf]
-        grads = [grad for grad in map(_grad, copies) if grad is not None]
-        if grads:
-            _clear(copies)
-        return sum_on(self.rows[0][index].device, grads)
+def _accumulate(sums: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Make each sum its weight's gradient, after adding any that the weight has."""
+    for weight, total in sums:
+        weight.grad = total if weight.grad is None else total.add_(weight.grad)
 
 
 def _backward(tensors: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:

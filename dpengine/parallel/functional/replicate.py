@@ -17,7 +17,7 @@ from dpengine.parallel.device.resolve import Devices, resolve_devices
 from dpengine.parallel.device.transfer import sum_on
 from dpengine.parallel.functional.origin import origin_of, set_origin
 from dpengine.parallel.replica.clone import ModuleClone
-from dpengine.parallel.replica.hazards import hazard_in
+from dpengine.parallel.replica.hazards import COMPILED, hazard_in, is_compiled
 from dpengine.parallel.replica.module_graph import ModuleGraph
 from dpengine.parallel.replica.tensor_copies import TensorCopies
 
@@ -44,7 +44,7 @@ def replicate(module: M, devices: Devices, detach: bool = False) -> list[M]:
         _link(graph.tensors, rows, group)
     replicas = [cast(M, ModuleClone(graph, row).model) for row in rows]
     origin = origin_of(module)
-    origin.hazard = hazard_in(graph)
+    origin.hazard = COMPILED if is_compiled(graph) else hazard_in(graph)
     for replica in replicas:
         set_origin(replica.modules(), origin)
     for layer in layers_of(replicas) if len(replicas) > 1 else []:
@@ -117,7 +117,9 @@ class _Link(torch.autograd.Function):
                         (i, x) for i, x in enumerate(indices) if x in row and _is_dense(row[x])
                     ]
                     bucket.add(slot, {place: row.pop(index) for place, index in dense})
-                sums |= {indices[place]: x for place, x in bucket.reduce(ctx.group).items()}
+                if used := bucket.used:
+                    bucket.reduce(ctx.group)
+                    sums |= {indices[place]: x for place, x in bucket.sums(used).items()}
             addends = [[own[i] for own in (sums, *rows) if i in own] for i in range(count)]
             return None, None, *map(sum_on, ctx.homes, addends)
 

@@ -23,11 +23,13 @@ OWN_GENERATOR = "they share a random generator that the model holds"
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
-def hazard_in(graph: ModuleGraph) -> str | None:
-    """Why the replicas must run one at a time, if they must."""
+def is_compiled(graph: ModuleGraph) -> bool:
     forwards = [getattr(type(module), "forward", None) for module in _python_modules(graph)]
-    if any(map(compat.is_compiled, [*graph.private.values(), *forwards])):
-        return COMPILED
+    return any(map(compat.is_compiled, [*graph.private.values(), *forwards]))
+
+
+def hazard_in(graph: ModuleGraph) -> str | None:
+    """Why the replicas must always run one at a time, if they must."""
     if any(isinstance(value, _GENERATORS) for value in graph.shared):
         return OWN_GENERATOR
     for module in _python_modules(graph):

@@ -1,5 +1,6 @@
 """The long-lived replicas behind the Engine."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import compress
@@ -10,17 +11,20 @@ from torch import Tensor, nn
 
 from dpengine import _torch_compat as compat
 from dpengine.parallel.batchnorm.layers import Layer, layers_of
-from dpengine.parallel.device import peers
+from dpengine.parallel.device import checksum
 from dpengine.parallel.device.group import DeviceGroup
 from dpengine.parallel.device.reducer import Reducer
+from dpengine.parallel.fast_path import FastPath
 from dpengine.parallel.replica.clone import ModuleClone
-from dpengine.parallel.replica.hazards import hazard_in
+from dpengine.parallel.replica.frozen import FrozenBucket
+from dpengine.parallel.replica.hazards import hazard_in, is_compiled
 from dpengine.parallel.replica.lazy import has_lazy_layers, materialize
 from dpengine.parallel.replica.module_graph import ModuleGraph
 from dpengine.parallel.replica.rollback import Rollback
 from dpengine.parallel.replica.structure_guard import StructureGuard
 from dpengine.parallel.replica.tensor_copies import TensorCopies
 from dpengine.parallel.threads.pool import ReplicaThreadPool
+from dpengine.parallel.world import World
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -35,13 +39,15 @@ class Replicas(Generic[M]):
     own, and keep its gradients until the `reducer` sums them.
     """
 
-    def __init__(self, master: M, devices: Sequence[torch.device]) -> None:
-        peers.check(devices)
+    def __init__(
+        self, master: M, devices: Sequence[torch.device], world: World | None = None
+    ) -> None:
+        self.world = world or World(len(devices))
         self.master = master
         self.devices = tuple(devices)
         self.pool = ReplicaThreadPool()
-        self._group = DeviceGroup(devices)
-        self.reducer = Reducer(self._group)
+        self.group = DeviceGroup(devices)
+        self.reducer = Reducer(self.devices, self.group, self.world)
         self.modules = [master]
         self.tensors: list[Tensor] = []
         """All that the master holds."""
@@ -51,6 +57,11 @@ class Replicas(Generic[M]):
         self.buffer_holders: list[nn.Module] = []
         self.hazard: str | None = None
         """Why the replicas must run one at a time, if they must."""
+        self.is_compiled = False
+        self.version = 0
+        """It rises whenever the model's structure or settings have changed."""
+        self.frozen_buckets: Sequence[FrozenBucket] = []
+        self._skipping = FastPath("Not sending unchanged frozen weights", "DPENGINE_SKIP_FROZEN")
         self._clones: Sequence[ModuleClone] = []
         self._clone_guards: list[StructureGuard] = []
         self._clones_are_checked = self._clones_are_current = True
@@ -61,10 +72,13 @@ class Replicas(Generic[M]):
         self._trainable: list[bool] | None = None
         self._written: dict[int, Tensor] | None = None
 
-    def sync(self, trial_calls: Iterable[Callable[[], object]] = ()) -> None:
+    def sync(
+        self, trial_calls: Iterable[Callable[[], object]] = (), may_skip: bool = False
+    ) -> None:
         """Give every clone the master's present weights, buffers and settings.
 
-        If the master has lazy layers, `trial_calls` of it are made first.
+        If the master has lazy layers, `trial_calls` of it are made first. With `may_skip`, frozen
+        weights that seem unchanged are not sent, and the caller must check `frozen_buckets`.
         """
         self._rollbacks = []
         self.pool.wait()
@@ -74,9 +88,9 @@ class Replicas(Generic[M]):
             with torch.inference_mode(False):
                 if not self._update_in_place():
                     self._rebuild(trial_calls)
-            self._clones_are_current = True
+            self._clones_are_current, self.version = True, self.version + 1
         if self._clones and self._copies:
-            self._copies.refresh(self._group)
+            self._copies.refresh(self.group, self._can_watch_frozen(), may_skip)
             self._clones_are_checked = False
 
     def check_clones(self) -> None:
@@ -87,6 +101,11 @@ class Replicas(Generic[M]):
         if not self._clones_are_checked:
             self._clones_are_current &= all(guard.is_current() for guard in self._clone_guards)
             self._clones_are_checked = True
+
+    def structure(self) -> StructureGuard:
+        """The master's structure and settings at the last `sync`, which later ones don't change."""
+        assert self._guard is not None
+        return copy.copy(self._guard)
 
     def save_for_rollback(self) -> None:
         """Copy the master's tensors that forward may write."""
@@ -134,6 +153,13 @@ class Replicas(Generic[M]):
         is_read_only = self._written is not None and id(tensor) not in self._written
         return is_read_only and isinstance(tensor, nn.Parameter)
 
+    def _can_watch_frozen(self) -> bool:
+        if not (self.frozen_buckets and self._skipping.is_on and False in (self._trainable or ())):
+            return False
+        if not checksum.works_on(self.devices[0]):
+            self._skipping.fail("the GPU's checksum differs from the CPU's")
+        return self._skipping.is_on
+
     def _update_in_place(self) -> bool:
         """Return whether copying settings and `requires_grad` was enough to update the clones."""
         if not self._guard or (settings := self._guard.changed_objects(True)) is None:
@@ -169,7 +195,8 @@ class Replicas(Generic[M]):
             if id(rnn) not in graph.private:
                 rnn.flatten_parameters()  # cuDNN wants them in one block
         self.buffer_holders = [x for x in self.master.modules() if compat.own_buffers(x)]
-        self.hazard = hazard_in(graph)
+        self.hazard, self.is_compiled = hazard_in(graph), is_compiled(graph)
+        self.frozen_buckets = self._copies.frozen_buckets
         self._trainable = None
         self._bind_gradients()
         self._clone_guards = [StructureGuard(clone.objects) for clone in clones]
@@ -179,9 +206,9 @@ class Replicas(Generic[M]):
         assert self._copies is not None
         trainable = [tensor.requires_grad for tensor in self.tensors]
         for row in self._copies.rows:
-            for copy, requires_grad in zip(row, trainable, strict=True):
-                if copy.requires_grad != requires_grad:
-                    copy.requires_grad_(requires_grad)
+            for own, requires_grad in zip(row, trainable, strict=True):
+                if own.requires_grad != requires_grad:
+                    own.requires_grad_(requires_grad)
         if trainable != self._trainable:
             self._trainable = trainable
             # Frozen weights too, since a step may unfreeze them.

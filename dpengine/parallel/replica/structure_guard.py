@@ -69,6 +69,14 @@ class StructureGuard:
             and (not self._scripts or self._script_contents == self._read_scripts())
         )
 
+    def matches(self, other: "StructureGuard") -> bool:
+        """Whether the two have saved the same state of the same objects."""
+        return (
+            (self._lengths, self._descriptions) == (other._lengths, other._descriptions)
+            and _are_same(self._filled, other._filled)
+            and _are_same(self._contents, other._contents)
+        )
+
     def changed_objects(self, settings_only: bool) -> list[Any] | None:
         """The containers and instances whose contents have changed.
 

@@ -1,6 +1,7 @@
 """Each replica's copies of a model's tensors, and the broadcast that refreshes them."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from dpengine.parallel.device.buckets import WeightBucket
 from dpengine.parallel.device.flat import Spec, assign_buckets, can_flatten
 from dpengine.parallel.device.group import DeviceGroup
 from dpengine.parallel.device.transfer import copy_all, copy_into
+from dpengine.parallel.replica.frozen import FrozenBucket, is_worth_watching
 from dpengine.parallel.replica.module_graph import ModuleGraph
 
 
@@ -19,6 +21,7 @@ class _Route(NamedTuple):
     sources: list[Tensor]
     targets: list[list[Tensor]]
     """For each of the bucket's buffers, the tensors of the replica that it belongs to."""
+    frozen: FrozenBucket | None
 
 
 class TensorCopies:
@@ -45,8 +48,9 @@ class TensorCopies:
         self._buckets: dict[object, WeightBucket] = {}
         places = [self._place(index, devices, may_share) for index in range(len(graph.tensors))]
         # Parameters get buckets of their own, which outlast changes among the other tensors.
+        # So do frozen ones, which are seldom sent.
         kinds = {
-            index: (tensor.device, own, isinstance(tensor, nn.Parameter))
+            index: (tensor.device, own, isinstance(tensor, nn.Parameter), tensor.requires_grad)
             for index, (tensor, own) in enumerate(zip(graph.tensors, places, strict=True))
             if own
         }
@@ -54,19 +58,29 @@ class TensorCopies:
         for indices in assign_buckets(graph.tensors, kinds):
             self._add_bucket(indices, dict(places[indices[0]]), reusable)
         self.rows = [[own[index] for index in range(len(places))] for own in self._copies]
+        self.frozen_buckets = [route.frozen for route in self._routes if route.frozen]
 
     @torch.no_grad()
-    def refresh(self, group: DeviceGroup) -> None:
-        """Give the copies the values that the originals have now."""
+    def refresh(self, group: DeviceGroup, watch: bool = False, may_skip: bool = False) -> None:
+        """Give the copies the values that the originals have now.
+
+        With `watch`, the `frozen_buckets` note whether they have changed. With `may_skip` too,
+        those that seem unchanged are not sent.
+        """
         for alias, original in self._aliases:
             alias.data = original  # `original.data = ...` may have given it new storage
-        for bucket, sources, targets in self._routes:
-            bucket.broadcast(sources, group)
+        for bucket, sources, targets, frozen in self._routes:
+            with bucket.flattened(sources) as flat:
+                if frozen and frozen.can_skip(flat if watch else None, may_skip):
+                    continue
+                bucket.broadcast(flat, group)
             for buffer, own in zip(bucket.buffers, targets, strict=True):
                 pairs = zip(own, buffer.views, strict=True)
                 # A weight may have left the buffer, as cuDNN makes those of an RNN do.
                 if apart := [(x, view) for x, view in pairs if x.data_ptr() != view.data_ptr()]:
                     copy_all([x for x, _ in apart], [view for _, view in apart])
+            if frozen:
+                frozen.mark_as_sent()
         for copy, original in self._singles:
             copy_into(copy, original)
 
@@ -107,7 +121,10 @@ class TensorCopies:
             ]
             for replica, buffer in zip(places, bucket.buffers, strict=True)
         ]
-        self._routes.append(_Route(bucket, sources, targets))
+        frozen = (
+            FrozenBucket(sources, list(chain(*targets))) if is_worth_watching(sources) else None
+        )
+        self._routes.append(_Route(bucket, sources, targets, frozen))
 
     def _add(self, replica: int, index: int, copy: Tensor) -> Tensor:
         self._copies[replica][index] = self._wrap(copy, self._graph.tensors[index])

@@ -1,7 +1,8 @@
 """The run's place in its training data."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -57,18 +58,15 @@ class DataCursor:
             self._taken = ahead.result() if ahead else self._read(self.position, count)
         return self._taken
 
-    def read_ahead(self, count: int, prepare: Callable[[Any], Any]) -> None:
-        """During a step, fetch the next one's batches. An error waits for that step."""
+    def read_ahead(self, count: int) -> list[Any]:
+        """During a step, fetch the next one's batches, if it can. An error waits for that step."""
         assert self._taken is not None
         group, ends_epoch = self._taken
-
-        def load() -> _Group:
-            batches, ended = self._read(self.position + len(group), count)
-            return list(map(prepare, batches)), ended
-
         is_open = self._batches is not None and not ends_epoch
         if is_open and not self._ahead and loaders.runs_ahead(self._loader):
+            load = partial(self._read, self.position + len(group), count)
             self._ahead = Prefetched(load, self._generators)
+        return self._ahead.result()[0] if self._ahead and not self._ahead.has_failed else []
 
     def advance(self) -> None:
         """Count the batches last taken as used, once their step is complete."""

@@ -21,6 +21,10 @@ class Prefetched(Generic[T]):
         pairs = enumerate(zip(before, generators.capture(), strict=True))
         self._drawn = {index: pair for index, pair in pairs if not is_same_state(*pair)}
 
+    @property
+    def has_failed(self) -> bool:
+        return isinstance(self._outcome, Exception)
+
     def result(self) -> T:
         if isinstance(self._outcome, Exception):
             raise self._outcome

@@ -17,25 +17,25 @@ class Sharder:
     """A shard is a whole batch of the loader, or with `split` a part of one."""
 
     def __init__(self, world: World, split: bool, warn: Callable[[str], None]) -> None:
-        self._world, self.split, self._warn = world, split, warn
+        self.world, self.split, self._warn = world, split, warn
 
     def loader(self, loader: Iterable[Any], training: bool = False) -> Iterable[Any]:
         """The loader as this process should read it."""
-        if self._world.size == 1 and (shards := shards_of(loader)) > 1:
+        if self.world.size == 1 and (shards := shards_of(loader)) > 1:
             self._warn(
                 f"The loader's DistributedSampler gives one of {shards} shards of the data, and "
                 "there is only this process. Leave it out: the Engine deals the batches."
             )
-        return self._world.deal(loader, self.split, training)
+        return self.world.deal(loader, self.split, training)
 
     def rounds(self, batches: Iterable[Any]) -> Iterator[list[Shard]]:
-        return map(self._world.split, batches) if self.split else self._world.rounds(batches)
+        return map(self.world.split, batches) if self.split else self.world.rounds(batches)
 
-    def ever_smaller_rounds(self, batches: Sequence[Any]) -> Iterator[Rounds]:
+    def ever_smaller_rounds(self, batches: Sequence[Any], usual: Rounds | None) -> Iterator[Rounds]:
         """The usual rounds, then those with each shard in 2, 4, 8 pieces, and so on."""
-        yield (rounds := list(self.rounds(batches)))
-        width, shards = self._world.width, sum(map(len, rounds))
-        for halvings in count(1) if self._world.size == 1 else ():
+        yield (rounds := usual or list(self.rounds(batches)))
+        width, shards = self.world.width, sum(map(len, rounds))
+        for halvings in count(1) if self.world.size == 1 else ():
             try:
                 parts = [part for batch in batches for part in self._pieces(batch, 2**halvings)]
             except UsageError:  # not every batch can be split
@@ -47,7 +47,7 @@ class Sharder:
 
     def _pieces(self, batch: Any, pieces: int) -> list[Shard]:
         if self.split:
-            return split(batch, self._world.width * pieces)
+            return split(batch, self.world.width * pieces)
         parts = split(batch, pieces)
         samples = sum(part.weight for part in parts)
         return [part._replace(weight=part.weight / samples) for part in parts]

@@ -1,6 +1,7 @@
 """Checks that run beside every training step. To add one, subclass `Guard` and list it here."""
 
 from dpengine.training.guards.diverged_state import DivergedState
+from dpengine.training.guards.fast_paths import StaleWeights, WrongSums
 from dpengine.training.guards.guard import Guard
 from dpengine.training.guards.inexact import InexactStep, SerialReplicas
 from dpengine.training.guards.no_gradient import NoGradient
@@ -19,6 +20,8 @@ def guards_for(
     A guard that reads `result.is_finite` must come after `NonFinite`, which sets it.
     """
     checks = [
+        StaleWeights(runner),
+        WrongSums(runner),
         NoGradient(runner),
         StrayParameters(runner, optimization),
         NonFinite(runner),

@@ -19,8 +19,8 @@ class DivergedState(Guard):
     """Names the state that differs. It also finds the weights that forward writes."""
 
     def __init__(self, runner: ReplicaRunner, step: LearnerStep) -> None:
-        self._runner, self._step = runner, step
-        self._replicas, self._world = runner.replicas, runner.world
+        super().__init__(runner)
+        self._step = step
         self._has_shared_weights = runner.devices[0] in runner.devices[1:]
         self._state: Divergence | None = None
         self._saved_weights: list[tuple[Tensor, Tensor]] = []

@@ -5,11 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
+from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step_types import StepResult
 
 
 class Guard:
     """Override the methods that you need. An error that one of them raises undoes the step."""
+
+    def __init__(self, runner: ReplicaRunner) -> None:
+        self._runner, self._replicas, self._world = runner, runner.replicas, runner.world
 
     def before_forward(self, number: int) -> None:
         """The replicas are up to date. `number` counts the Engine's steps from 1."""

@@ -15,9 +15,6 @@ _ONE_ROUND = "For the exact gradient, use one batch per device a step."
 
 
 class InexactStep(Guard):
-    def __init__(self, runner: ReplicaRunner) -> None:
-        self._runner = runner
-
     def check(self, result: StepResult, measured: Sequence[Any]) -> None:
         if self._runner.world.width > 1 or len(result.rounds) > 1:
             for message in inexactness(self._runner, result):
@@ -28,7 +25,8 @@ class SerialReplicas(Guard):
     """Says once why the replicas run one at a time, if they do."""
 
     def __init__(self, runner: ReplicaRunner, step: LearnerStep) -> None:
-        self._runner, self._step = runner, step
+        super().__init__(runner)
+        self._step = step
         self._may_say = len(runner.devices) > 1
 
     def check(self, result: StepResult, measured: Sequence[Any]) -> None:

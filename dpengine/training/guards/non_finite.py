@@ -13,15 +13,11 @@ from dpengine.parallel.batch.move import move
 from dpengine.parallel.device.resolve import CPU
 from dpengine.training.guards.guard import Guard
 from dpengine.training.optim.norm import norm_of, stored_values
-from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step_types import StepResult
 
 
 class NonFinite(Guard):
     """Marks a step whose loss, gradient or BatchNorm statistics are not finite."""
-
-    def __init__(self, runner: ReplicaRunner) -> None:
-        self._replicas, self._world = runner.replicas, runner.world
 
     def measure(self, result: StepResult) -> Sequence[Any]:
         return [norm_of(self._statistics())] if self._replicas.norms else ()

@@ -16,7 +16,8 @@ class StrayParameters(Guard):
     """Threads would race on the gradient of a parameter from outside their own replica."""
 
     def __init__(self, runner: ReplicaRunner, optimization: Optimization) -> None:
-        self._replicas, self._optimization = runner.replicas, optimization
+        super().__init__(runner)
+        self._optimization = optimization
         self._is_due = False
         self._model_tensors: list[Tensor] = []
         self._optimized_outside: list[Tensor] = []

@@ -58,6 +58,7 @@ class Meters:
         self._unread: list[Any] = []
         self.metrics = Metrics(world)
         self._has_metrics = False
+        self._everyones: Callable[[], list[Any]] | None = None
 
     def add(self, report: Report) -> None:
         for name, quantity in report.items():
@@ -89,11 +90,20 @@ class Meters:
     def flush(self) -> None:
         self.receive(read(self._unread, self._device))
 
+    def share(self) -> None:
+        """Once all is added. With other processes, the totals travel with the next message."""
+        if self._world.size > 1 and not self._everyones:
+            self.flush()
+            finished = [name for name, finish in self._finishes.items() if finish]
+            own = (self._totals, finished, self._has_metrics)
+            self._everyones = self._world.post("merging values", own)
+
     def results(self) -> dict[str, Any]:
         """Python numbers, or CPU tensors where not scalar. What counted nothing is left out."""
         merged, finished = self._totals, set[str]()
-        if self._world.size > 1:
-            merged, finished = self._merge_processes()
+        self.share()
+        if self._everyones:
+            merged, finished = self._merge_processes(self._everyones())
         results: dict[str, Any] = {}
         for name, totals in merged.items():
             finish = self._finishes.get(name)
@@ -109,12 +119,11 @@ class Meters:
         named = self.metrics.results().items()
         return self._completed(dict(x for name, score in named for x in _flatten(name, score)))
 
-    def _merge_processes(self) -> tuple[dict[str, list[_Total]], set[str]]:
+    def _merge_processes(self, everyones: list[Any]) -> tuple[dict[str, list[_Total]], set[str]]:
         """The totals of all, and the names that have a `finish`."""
-        own = (self._totals, [name for name, x in self._finishes.items() if x], self._has_metrics)
         merged: dict[str, list[_Total]] = {}
         finished: set[str] = set()
-        for theirs, names, has_metrics in self._world.exchange("merging values", own):
+        for theirs, names, has_metrics in everyones:
             finished.update(names)
             self._has_metrics |= has_metrics
             for name, totals in theirs.items():

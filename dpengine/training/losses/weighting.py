@@ -43,11 +43,20 @@ class Weighting:
         self._counts: list[list[_Counts]] = []  # by round and term
         self._totals: list[list[Any]] = []  # each term's running count, after each round
 
-    def add_round(
-        self, losses: Sequence[Quantity]
-    ) -> tuple[Number | None, Sequence[Sequence[Number]]]:
+    def share_counts(self, losses: Sequence[Quantity]) -> None:
+        """Take a round's counts. They travel with the processes' next message."""
+        counts = [term.count for loss in losses for term in loss.terms]
+        if not (self._may_stay_on_gpu and any(getattr(x, "is_cuda", False) for x in counts)):
+            counts = read(counts, self._device)
+        remaining = iter(counts)
+        own = [[Term(term.kind, None, next(remaining)) for term in loss.terms] for loss in losses]
+        is_shared = self._world.sums_gradients
+        self._by_process = self._world.post("weighing losses", own) if is_shared else lambda: [own]
+
+    def add_round(self) -> tuple[Number | None, Sequence[Sequence[Number]]]:
         """Return any factor for the gradient so far, and a weight for each term of each loss."""
-        everyones, first = self._terms_of_all_processes(losses)
+        by_process = self._by_process()
+        rank, everyones = self._world.rank * (len(by_process) > 1), list(chain(*by_process))
         if not everyones:
             self._rounds -= 1
             return None, []
@@ -57,7 +66,8 @@ class Weighting:
         self._counts.append([self._joined(column) for column in zip(*everyones, strict=True)])
         self._add_totals(self._counts[-1])
         weights = zip(*map(self._weights, range(len(self.kinds))), strict=True)
-        return self._shrink(), list(weights)[first : first + len(losses)]
+        first = sum(map(len, by_process[:rank]))
+        return self._shrink(), list(weights)[first : first + len(by_process[rank])]
 
     def unread(self) -> list[Tensor]:
         return [counts for each in self._counts for counts in each if isinstance(counts, Tensor)]
@@ -96,18 +106,6 @@ class Weighting:
                     if not math.isclose(shrunk_to, wanted):
                         return False
         return True
-
-    def _terms_of_all_processes(self, losses: Sequence[Quantity]) -> tuple[list[Any], int]:
-        """Each shard's terms, with their counts only; and the place of this process's first."""
-        counts = [term.count for loss in losses for term in loss.terms]
-        if not (self._may_stay_on_gpu and any(getattr(x, "is_cuda", False) for x in counts)):
-            counts = read(counts, self._device)
-        remaining = iter(counts)
-        own = [[Term(term.kind, None, next(remaining)) for term in loss.terms] for loss in losses]
-        if not self._world.sums_gradients:
-            return own, 0
-        by_process = self._world.exchange("weighing losses", own)
-        return list(chain(*by_process)), sum(map(len, by_process[: self._world.rank]))
 
     def _joined(self, terms: Sequence[Term]) -> _Counts:
         if not self._may_stay_on_gpu or not any(isinstance(x.count, Tensor) for x in terms):

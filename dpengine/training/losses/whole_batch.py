@@ -64,6 +64,7 @@ class WholeBatchTerms:
                 for (name, place), replicas in self._places.items()
             }
             self._everyones = world.exchange("whole-batch losses", own)
+        self.is_in_any_process = bool(self._places) or any(self._everyones)
 
     def compute(self, device: torch.device) -> None:
         """Give each term its value in one replica's report, and a count of 0 in the others'."""

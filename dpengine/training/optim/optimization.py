@@ -14,6 +14,7 @@ from dpengine.errors import UsageError
 from dpengine.log import logger
 from dpengine.parallel.batch.containers import leaves
 from dpengine.parallel.batch.move import move
+from dpengine.parallel.device.flat import can_flatten
 from dpengine.training.optim.norm import norm_of
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -160,7 +161,7 @@ class Optimization:
         parameters = list(self._learner.parameters())
         if not any(parameter.requires_grad for parameter in parameters):
             raise UsageError("The model has no trainable parameters, so there is nothing to fit.")
-        optimizer = torch.optim.AdamW(parameters)
+        optimizer = torch.optim.AdamW(parameters, fused=all(map(_can_fuse, parameters)) or None)
         logger.info(
             f"No optimizer given: using AdamW at a learning rate of {optimizer.defaults['lr']}"
         )
@@ -208,6 +209,12 @@ def _move_state(optimizer: Optimizer, left_host: set[int]) -> None:
                 follows = id(parameter) in left_host and (name != "step" or counts_on_device)
                 if follows or not on_host:
                     states[parameter][name] = move(value, parameter.device)
+
+
+def _can_fuse(parameter: Tensor) -> bool:
+    if nn.parameter.is_lazy(parameter):
+        return False
+    return parameter.is_cuda and parameter.is_floating_point() and can_flatten(parameter)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,0 +1,1 @@
+"""CUDA graphs: replaying the forward and backward of a replica without Python."""
