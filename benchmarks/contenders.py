@@ -64,6 +64,7 @@ def engine(workload, devices, processes=1, **options):
     """With the default logging, but without checkpoints, which no peer writes."""
     model, clock, folder = workload.model(), _Clock(), tempfile.TemporaryDirectory()
     batches = pinned(workload.batches(len(devices) * processes), devices[0])
+    passes = 2 if options.get("cuda_graphs") else 1  # each fit captures in its first steps
     trainer = dp.Engine(
         model,
         devices,
@@ -78,18 +79,23 @@ def engine(workload, devices, processes=1, **options):
 
     def measure(_keep=folder):
         with _threads_for(devices), _silence():
-            trainer.fit(batches)
+            trainer.fit(batches, epochs=clock.epochs + passes)
         return clock.seconds / workload.steps
 
     return measure
 
 
 class _Clock:
+    """Times the last epoch."""
+
+    epochs = 0
+
     def on_fit_start(self, state):
         self._start = now()
 
     def on_epoch_end(self, state):
-        self.seconds = now() - self._start
+        end = now()
+        self.seconds, self._start, self.epochs = end - self._start, end, self.epochs + 1
 
 
 def lightning(workload, device):

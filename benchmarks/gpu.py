@@ -1,6 +1,7 @@
 """The Engine on GPUs, against a plain loop and torch's DataParallel."""
 
 import warnings
+from functools import partial
 
 import torch
 
@@ -16,10 +17,16 @@ def gpu(setup):
     first = setup.devices[0]
     for workload in (workloads.RESNET50, workloads.minkunet_for(first, setup.data)):
         yield from _one_card(workload, first, setup.repeats)
+    graphed = partial(contenders.engine, cuda_graphs=True)
+    both = [contenders.plain(workloads.RESNET50, first), graphed(workloads.RESNET50, [first])]
+    plain, ours = readings(both, setup.repeats)
+    yield "ResNet-50, graphed: speed over a plain loop's", speedup(ours, plain)
     devices = setup.devices * (2 if len(setup.devices) == 1 else 1)
-    peers = [contenders.data_parallel, contenders.engine]
-    theirs, ours = readings([peer(workloads.RESNET50, devices) for peer in peers], setup.repeats)
-    yield f"ResNet-50 on {len(devices)}: speed over torch's DataParallel", speedup(ours, theirs)
+    peers = [contenders.data_parallel, contenders.engine, graphed]
+    theirs, *ours = readings([peer(workloads.RESNET50, devices) for peer in peers], setup.repeats)
+    for how, times in zip(("eager", "graphed"), ours, strict=True):
+        name = f"ResNet-50 on {len(devices)}, {how}: speed over torch's DataParallel"
+        yield name, speedup(times, theirs)
 
 
 def _one_card(workload, device, repeats):

@@ -40,14 +40,14 @@ class Team:
         self._pipes = pipes
 
     def __call__(self):
-        return max(self._ask("measure"))
+        return max(self.ask("measure"))
 
     def peak_megabytes(self):
         """Resident on the host, added up over the processes. They share their libraries."""
-        peaks, files = zip(*self._ask("memory"), strict=True)
+        peaks, files = zip(*self.ask("memory"), strict=True)
         return sum(peaks) - sum(files[1:])
 
-    def _ask(self, request):
+    def ask(self, request):
         for pipe in self._pipes:
             pipe.send(request)
         return [pipe.recv() for pipe in self._pipes]

@@ -3,14 +3,16 @@
 from torch import nn
 
 
-def resnet50():
+def resnet50(classes=1000):
     layers = [_normalized(3, 64, 7, stride=2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
     channels = 64
     for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
         for block in range(blocks):
             layers.append(_Bottleneck(channels, width, 2 if block == 0 and width > 64 else 1))
             channels = 4 * width
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
+    return nn.Sequential(
+        *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)
+    )
 
 
 class _Bottleneck(nn.Module):

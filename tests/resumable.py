@@ -18,6 +18,12 @@ from torch.utils.data import DataLoader, Dataset
 import dpengine as dp
 
 EPOCHS, STEPS = 3, 9
+MODES = {
+    "cpu": {},
+    "eager": {"devices": [0, 1]},
+    "graphed": {"devices": [0, 1], "cuda_graphs": True, "sync_bn": False},
+}
+"""The program's argument names one."""
 
 
 class Augmented(Dataset):
@@ -87,7 +93,7 @@ def leg(run_dir, stop_at=None, kill_after=None, workers=0):
     status = 1
     try:
         random.seed(), np.random.seed()
-        fit(engine(run_dir, SignalAt(stop_at)), shuffled(num_workers=workers))
+        fit(engine(run_dir, SignalAt(stop_at), **MODES[sys.argv[1]]), shuffled(num_workers=workers))
         status = 0
     except SystemExit as stop:
         status = stop.code
@@ -126,13 +132,16 @@ if __name__ == "__main__":
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", ".*fork.*", DeprecationWarning)
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "BatchNorm normalises each device's batch")
+    is_thorough = sys.argv[1] == "cpu"  # a process on pretend GPUs is slow to start
     statuses = {"unbroken": [leg("unbroken")]}
-    for step in range(1, STEPS + 1):
+    for step in range(1, STEPS + 1) if is_thorough else (4, 5):
         statuses[f"stopped-{step}"] = [leg(f"stopped-{step}", step), leg(f"stopped-{step}")]
-    for seed in range(3):
+    for seed in range(3 if is_thorough else 1):
         statuses[f"killed-{seed}"] = killed_at_random(f"killed-{seed}", seed)
-    statuses["workers"] = [leg("workers", workers=2)]
-    statuses["workers-stopped"] = [
-        leg("workers-stopped", step, workers=2) for step in (2, 6, 7, None)
-    ]
+    if is_thorough:
+        statuses["workers"] = [leg("workers", workers=2)]
+        statuses["workers-stopped"] = [
+            leg("workers-stopped", step, workers=2) for step in (2, 6, 7, None)
+        ]
     print(json.dumps(statuses))

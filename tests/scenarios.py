@@ -6,11 +6,13 @@ As a program, it runs them all in each of some layouts of processes, and saves w
 import os
 import signal
 import sys
+import threading
 import time
 import warnings
 from contextlib import redirect_stderr
 from io import StringIO
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -19,6 +21,9 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 import dpengine as dp
 from dpengine.distributed import joining
+from dpengine.distributed.collectives import Collectives
+from dpengine.distributed.messages import Messenger
+from dpengine.parallel.device import flat
 from tests.launching import free_port
 from tests.oracle import engine_for, labelled, mlp
 from tests.pretend import cuda_rehearsal
@@ -239,11 +244,29 @@ def stopped_by_one(devices):
     return trained(devices, built(), labelled(), epochs=9, hooks=[Stop()])
 
 
+def in_small_buckets(devices):
+    """They are summed during backward, although each process reaches other layers."""
+    with patch.object(flat, "BUCKET_BYTES", 200):
+        return trained(devices, built(Branches), labelled(), sync_bn=True)
+
+
+def graphed(devices):
+    calls, model = [], built(lambda: nn.Sequential(nn.Dropout(0.3), mlp()))
+
+    def step(model, batch):
+        calls.append(None)
+        return dp.counted(F.cross_entropy, model(batch[0]), batch[1])
+
+    batches = labelled((3, 11, 2, 7) * 8 + (5,))
+    result = trained(devices, model, batches, epochs=1, step=step, cuda_graphs=True)
+    return result, devices[0] == "cpu" or len(calls) <= 5 * len(devices)
+
+
 ALIKE = [
     *(listed, shuffled_with_dropout, accumulated, split, streamed, means_sums_and_skips),
     *(synced_branches, unsynced_statistics, other_buffers, sparse_gradients, whole_batch),
     *(not_finite, late_first_draw, evaluated, predicted, stopped_by_one),
-    *(sampler_that_draws_as_it_goes, exported),
+    *(sampler_that_draws_as_it_goes, exported, in_small_buckets, graphed),
 ]
 
 
@@ -307,6 +330,15 @@ def mistakes(devices):
         logits = model(batch[0])
         return 1 / 0 if len(logits) == 1 else F.cross_entropy(logits, batch[1])
 
+    def fail_in_backward(model, batch):
+        hidden = model[0](batch[0])
+        hidden.register_hook(lambda grad: grad + 1 / (len(grad) - 9))
+        return F.cross_entropy(model[1:](hidden), batch[1])
+
+    def late_failure():
+        with patch.object(flat, "BUCKET_BYTES", 100):
+            trained(devices, built(), labelled([4] * 13 + [9] + [4] * 9), step=fail_in_backward)
+
     def other_model():
         return built(lambda: nn.Linear(5, 3 + rank()))
 
@@ -315,6 +347,7 @@ def mistakes(devices):
 
     scripts = {
         "step": lambda: trained(devices, built(normed), labelled(), step=step, sync_bn=True),
+        "backward": late_failure,
         "model": lambda: trained(devices, other_model(), labelled()),
         "length": lambda: trained(devices, built(), labelled()[: 3 + rank()], batches_per_step=1),
         "order": lambda: trained(devices, built(), DataLoader(Samples(), 2 + rank())),
@@ -327,6 +360,33 @@ def mistakes(devices):
         "checkpoint": lambda: engine_for(built(), devices).load("missing.pt"),
     }
     return {name: failure_of(script) for name, script in scripts.items()}
+
+
+def traffic(devices):
+    """For a routine step: the small messages, and the threads that sum gradients."""
+    topics, threads, send, total = [], [], Messenger._send, Collectives.sum_flat
+
+    class Window:
+        def on_step_end(self, state):
+            if state.step == 6:
+                del topics[:], threads[:]
+            elif state.step == 7:
+                self.seen = len(topics), set(threads)
+
+    def noted_send(self, topic, value):
+        topics.append(topic)
+        return send(self, topic, value)
+
+    def noted_sum(self, flat):
+        threads.append(threading.current_thread().name)
+        total(self, flat)
+
+    with (
+        patch.object(Messenger, "_send", noted_send),
+        patch.object(Collectives, "sum_flat", noted_sum),
+    ):
+        trained(devices, built(), labelled([4] * 32), epochs=1, hooks=[window := Window()])
+    return window.seen
 
 
 def local_sgd(devices):
@@ -385,7 +445,7 @@ def deserted(devices):
 
 
 OTHERS = [loading, augmenting, sharded_by_sampler, uneven_ends, mistakes, local_sgd]
-OTHERS += [written_weights, sharded_with_generators, signalled, resumed, deserted]
+OTHERS += [traffic, written_weights, sharded_with_generators, signalled, resumed, deserted]
 
 
 def backend(devices):

@@ -6,6 +6,7 @@ import warnings
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
+from dpengine.cli import doctor_command
 from dpengine.cli.kitti_arguments import add_commands
 from dpengine.errors import ProcessError, UsageError
 from dpengine.version import __version__
@@ -18,11 +19,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     topics = parser.add_subparsers(required=True, metavar="TOPIC")
     add_commands(topics.add_parser("kitti", help="LiDAR segmentation on SemanticKITTI"))
+    doctor_command.add_to(topics.add_parser("doctor", help="test and time this machine's GPUs"))
     args = parser.parse_args(argv)
     usual_format = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"dpengine: warning: {message}\n"
     try:
-        args.run(args)
+        return args.run(args) or 0
     except (UsageError, ProcessError, OSError) as error:
         # A loader's worker puts its whole traceback in front of the message.
         message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
@@ -33,4 +35,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         warnings.formatwarning = usual_format
-    return 0

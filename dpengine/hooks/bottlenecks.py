@@ -24,10 +24,14 @@ _LOCK = (
     "free-threaded Python. With many devices, start this same script with torchrun, one process "
     "for each."
 )
+_HOST = (
+    "Python waits for the GPUs only {:.0%} of the time, so it probably can't keep them busy. If "
+    "your batches have few shapes, try Engine(..., cuda_graphs=True)."
+)
 
 
 class Bottlenecks:
-    """Says, once each, if the loader or the interpreter lock holds the run back."""
+    """Says, once each, if the loader, Python or its interpreter lock holds the run back."""
 
     def __init__(self, every: str = "20 s") -> None:
         self._trigger = Trigger(every)
@@ -44,7 +48,7 @@ class Bottlenecks:
             self._trigger.start()
         elif state.step >= self._since + _LEAST_STEPS and self._trigger.after_step(state.step):
             totals = _totals(state)
-            for advice, share in _shares(totals - self._earlier).items():
+            for advice, share in _shares(totals - self._earlier, _could_use_graphs(state)).items():
                 if advice not in self._said:
                     self._said.add(advice)
                     logger.info(advice.format(share))
@@ -71,11 +75,18 @@ def _totals(state: State) -> "Counter[str]":
     return totals
 
 
-def _shares(spent: "Counter[str]") -> dict[str, float]:
+def _could_use_graphs(state: State) -> bool:
+    are_gpus = all(device.type == "cuda" for device in state.devices)
+    return are_gpus and not (state.config["cuda_graphs"] or state.config["sync_bn"])
+
+
+def _shares(spent: "Counter[str]", could_use_graphs: bool) -> dict[str, float]:
     parts = ("data", "read_ahead", "stalled", "reduce")
     data, ahead, stalled, reduce = (spent[part] / max(1, spent["all"]) for part in parts)
     data += ahead * (reduce < 0.05)  # reading ahead is free while the GPUs still have work
     shares = {_LOADER: data} if data > 0.25 else {}
+    if could_use_graphs and not shares and reduce < 0.1:
+        shares[_HOST] = reduce
     # Threads that pass the lock around give up their cores all the time. A thread that sleeps does
     # so once, and on a busy machine it is made to. A long wait at the step's end is for the GPUs.
     is_contended = spent["yielded"] > max(spent["stalled"] / 500, 5 * spent["preempted"])

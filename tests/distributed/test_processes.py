@@ -114,6 +114,7 @@ def test_shards_of_uneven_length(results, layout):
 def test_a_mistake_ends_every_process_with_its_cause(results, layout):
     causes = {
         "step": "ZeroDivisionError",
+        "backward": "ZeroDivisionError",
         "model": "models of processes 0 and 1 differ, in bias",
         "length": "out of step.*dp.Sharded",
         "order": "differ in length, order",
@@ -128,6 +129,11 @@ def test_a_mistake_ends_every_process_with_its_cause(results, layout):
             assert re.search(cause, errors[name])
     kinds = Counter(errors["step"].split(":")[0] for errors in results(layout, "mistakes"))
     assert kinds == {"ZeroDivisionError": 1, "ProcessError": len(LAYOUTS[layout]) - 1}
+
+
+@in_every_layout
+def test_a_step_takes_two_small_messages_and_sums_beside_backward(results, layout):
+    assert results(layout, "traffic") == [(2, {"dpengine-reducer"})] * len(LAYOUTS[layout])
 
 
 @in_every_layout

@@ -34,11 +34,17 @@ def assert_same_ending(run_dir, unbroken):
 
 
 @pytest.mark.timeout(240)
-def test_stopped_at_every_step_or_killed_and_resumed_in_a_new_process():
-    result = subprocess.run([sys.executable, resumable.__file__], capture_output=True, text=True)
+@pytest.mark.parametrize(
+    ("mode", "runs"),
+    [("cpu", 15), *(pytest.param(x, 4, marks=pytest.mark.pretend) for x in ("eager", "graphed"))],
+)
+def test_stopped_at_every_step_or_killed_and_resumed_in_a_new_process(mode, runs):
+    command = [sys.executable, resumable.__file__, mode]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert "Traceback" not in result.stderr, result.stderr.partition("Traceback")[2][:3000]
     statuses = json.loads(result.stdout)
-    assert len(statuses) == 15
+    assert len(statuses) == runs
+    assert "runs eagerly" not in result.stderr
     for name, (*stops, last) in statuses.items():
         assert (set(stops) <= {-9 if "killed" in name else 143}, last) == (True, 0), name
         assert_same_ending(name, "workers" if "workers" in name else "unbroken")

@@ -152,33 +152,22 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, handle: object) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         x, weight = ctx.saved_tensors
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        wants_x, *wants_affine = ctx.needs_input_grad[:3]
         if not x.numel():
             ctx.sum(ctx.mean.new_zeros(2, x.shape[1]))
             return (None,) * 7
-        is_used = grad is not None
-        given = (
-            torch.zeros_like(x) if grad is None else _dense(grad),
-            x,
-            ctx.mean,
-            ctx.inverse_std,
-        )
+        wants_weight, wants_bias = (wanted and grad is not None for wanted in wants_affine)
+        grad = torch.zeros_like(x) if grad is None else _dense(grad)
+        given = (grad, x, ctx.mean, ctx.inverse_std)
         *own, grad_weight, grad_bias = torch.batch_norm_backward_reduce(
-            *given, weight, True, wants_weight and is_used, wants_bias and is_used
+            *given, weight, True, wants_weight, wants_bias
         )
         sums, grad_x = ctx.sum(torch.stack(own)), None
         if wants_x:
             scale = None if weight is None else weight.to(ctx.mean.dtype)
             grad_x = torch.batch_norm_backward_elemt(*given, scale, sums[0], sums[1], ctx.counts())
-        return (
-            grad_x,
-            grad_weight,
-            grad_bias,
-            None,
-            None,
-            None,
-            None,
-        )  # those not asked for are None
+        grads = (grad_x, grad_weight if wants_weight else None, grad_bias if wants_bias else None)
+        return *grads, None, None, None, None
 
 
 @cache

@@ -67,10 +67,8 @@ class GraphedStep:
         self, runner: ReplicaRunner, step: LearnerStep, state: ForwardState, is_on: bool
     ) -> None:
         self._runner, self._replicas, self._state = runner, runner.replicas, state
-        self._eager_function, self._step = (
-            step,
-            step.step if isinstance(step, PreparedStep) else step,
-        )
+        self._eager_function = step
+        self._step = step.step if isinstance(step, PreparedStep) else step
         self._own = [_ReplicaGraphs() for _ in runner.devices]
         self._model: tuple[int, object, StructureGuard] | None = None
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
@@ -171,7 +169,7 @@ class GraphedStep:
 
     def _capture(self, index: int) -> None:
         own = self._own[index]
-        while own.wanted:
+        while own.wanted and not self._is_off:
             signature, batch = own.wanted.popitem()
             own.replica = own.replica or self._describe(index)
             trial = verification.Trial(own.replica, batch)
@@ -181,13 +179,12 @@ class GraphedStep:
             actual, dtype = trial.replay(graph), self._runner.precision.dtype
             if part := verification.first_mismatch(expected, actual, dtype):
                 self._is_off = True
-                return warn(
+                warn(
                     f"A replay of the step's CUDA graph gave another {part} than an eager run, so "
                     "the step runs eagerly from now on. A replay can't see changes in Python "
                     "values outside the model, such as a global. Keep those in a buffer."
                 )
             own.graphs[signature] = graph
-        return None
 
     def _describe(self, index: int) -> Replica:
         own, module = self._own[index], self._replicas.modules[index]

@@ -1,0 +1,1 @@
+"""Tests and timings of the machine at hand, for `dpengine doctor`."""
