@@ -267,7 +267,10 @@ class StandIn : public c10::OperatorKernel {
       outer->last = stamp;
     else
       count(device.index(), kOps);
-    if (!computes_values() && !is_blind && !is_needed_for_counts(args, results)) return results;
+    if (!computes_values() && !is_blind && !is_needed_for_counts(args, results)) {
+      if (is_capturing(stamp.stream)) submit(stamp, name_.c_str(), {}, [] {});  // a graph's node
+      return results;
+    }
 
     const Offstage offstage(device.index());
     std::string race;
