@@ -339,6 +339,14 @@ def mistakes(devices):
         with patch.object(flat, "BUCKET_BYTES", 100):
             trained(devices, built(), labelled([4] * 13 + [9] + [4] * 9), step=fail_in_backward)
 
+    def report_before_backward(model, batch):
+        loss = F.cross_entropy(model(batch[0]), batch[1])
+        return {"loss": loss, "rows": dp.Sum(torch.ones(len(batch[0])))}
+
+    def failure_before_backward():
+        sizes, options = [4] * 37 + [9] + [4] * 10, {"batches_per_step": 12}
+        trained(devices, built(), labelled(sizes), step=report_before_backward, **options)
+
     def other_model():
         return built(lambda: nn.Linear(5, 3 + rank()))
 
@@ -348,6 +356,7 @@ def mistakes(devices):
     scripts = {
         "step": lambda: trained(devices, built(normed), labelled(), step=step, sync_bn=True),
         "backward": late_failure,
+        "report": failure_before_backward,
         "model": lambda: trained(devices, other_model(), labelled()),
         "length": lambda: trained(devices, built(), labelled()[: 3 + rank()], batches_per_step=1),
         "order": lambda: trained(devices, built(), DataLoader(Samples(), 2 + rank())),
@@ -391,6 +400,11 @@ def traffic(devices):
 
 def local_sgd(devices):
     return trained(devices, built(), labelled([4] * 12), epochs=1, hooks=[dp.hooks.LocalSGD(3)])[0]
+
+
+def local_sgd_with_one_overlap(devices):
+    with patch.dict(os.environ, DPENGINE_OVERLAP=str(rank())):
+        return local_sgd(devices)
 
 
 def long_run(devices, run_dir, *hooks, noise=0):
@@ -460,7 +474,8 @@ def run_process(layout, widths, index, port):
     os.environ.update({name: str(x) for name, x in place.items()}, MASTER_ADDR="127.0.0.1")
     if layout == "3x1":  # a group that the user made
         torch.distributed.init_process_group("gloo")
-    for scenario in [*ALIKE, backend, local_sgd] if layout == "gpus" else ALIKE + OTHERS:
+    on_gpus = [backend, local_sgd, local_sgd_with_one_overlap]
+    for scenario in ALIKE + (on_gpus if layout == "gpus" else OTHERS):
         result = scenario(GPUS[index] if layout == "gpus" else ["cpu"] * widths[index])
         torch.save(result, Path(f"{layout}-{scenario.__name__}-{index}.pt"))
 

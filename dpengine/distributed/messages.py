@@ -44,7 +44,7 @@ class Messenger:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._actions: Counter[str] = Counter()
-        self._posted: list[tuple[str, Any, list[Any]]] = []
+        self._posted: list[tuple[str, Any, Callable[[list[Any]], object]]] = []
         self.own_signal: int | None = None
         self.signal: int | None = None
 
@@ -53,9 +53,17 @@ class Messenger:
         """Apart from the default group, where a step's own collectives could come in between."""
         return dist.new_group(backend="nccl", timeout=self._timeout)
 
-    def post(self, topic: str, value: T) -> Callable[[], list[T]]:
+    def post(
+        self, topic: str, value: T, on_arrival: Callable[[list[T]], object] | None
+    ) -> Callable[[], list[T]]:
         received: list[T] = []
-        self._posted.append((topic, value, received))
+
+        def receive(values: list[T]) -> None:
+            received.extend(values)
+            if on_arrival:
+                on_arrival(values)
+
+        self._posted.append((topic, value, receive))
 
         def everyones() -> list[T]:
             if not received:
@@ -78,8 +86,8 @@ class Messenger:
                     "the Engine. If their loaders differ, pass dp.Sharded(loader)."
                 )
             )
-        for place, (_, _, received) in enumerate(posted):
-            received += [theirs[place] for theirs in values]
+        for place, (_, _, receive) in enumerate(posted):
+            receive([theirs[place] for theirs in values])
         return [theirs[-1] for theirs in values]
 
     def after_main(self, name: str, action: Callable[[], object]) -> None:

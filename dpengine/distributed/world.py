@@ -44,11 +44,16 @@ class DistributedWorld(World):
     def together(self) -> AbstractContextManager[None]:
         return self._messenger.together()
 
+    def collective(self) -> AbstractContextManager[None]:
+        return self._messenger.explaining_loss()
+
     def exchange(self, topic: str, value: T) -> list[T]:
         return self._messenger.exchange(topic, value)
 
-    def post(self, topic: str, value: T) -> Callable[[], list[T]]:
-        return self._messenger.post(topic, value)
+    def post(
+        self, topic: str, value: T, on_arrival: Callable[[list[T]], object] | None = None
+    ) -> Callable[[], list[T]]:
+        return self._messenger.post(topic, value, on_arrival)
 
     def any(self, topic: str, is_so: bool) -> bool:
         return any(self.exchange(topic, is_so))

@@ -60,6 +60,10 @@ class World:
         """An error inside also ends the others' wait for this process."""
         return nullcontext()
 
+    def collective(self) -> AbstractContextManager[None]:
+        """Around work that others wait for in a collective, where no news can reach them."""
+        return nullcontext()
+
     def exchange(self, topic: str, value: T) -> list[T]:
         """Each process's value. Other processes' tensors arrive detached, on the CPU.
 
@@ -67,8 +71,15 @@ class World:
         """
         return [value]
 
-    def post(self, topic: str, value: T) -> Callable[[], list[T]]:
-        """As `exchange`, but the value travels with the next one. Call the result to get them."""
+    def post(
+        self, topic: str, value: T, on_arrival: Callable[[list[T]], object] | None = None
+    ) -> Callable[[], list[T]]:
+        """As `exchange`, but the value travels with the next one. Call the result to get them.
+
+        `on_arrival` is called with them as soon as they come: in every process, or in none.
+        """
+        if on_arrival:
+            on_arrival([value])
         return lambda: [value]
 
     def any(self, topic: str, is_so: bool) -> bool:

@@ -81,6 +81,8 @@ class ReplicaRunner:
         self.compile_policy = CompilePolicy(len(self.devices))
         self.stager = Stager(self.sharder, replicas.pool, self.devices)
         self.stopwatch = Stopwatch()
+        self.expects_replays = False
+        """Whether the passes will replay graphs, which takes less time than waking a thread."""
         self._behavior: dict[str, ObservedBehavior] = defaultdict(ObservedBehavior)
         self._round: _Round
 
@@ -152,7 +154,8 @@ class ReplicaRunner:
         """On each replica's thread: move its shard, call the step, and pass on its output."""
         replicas = range(len(self._round.shards))
         jobs = [partial(self._forward, self._round, read_output, index) for index in replicas]
-        return self._parallel_apply(jobs, in_every_process=True)
+        is_brief = self.expects_replays and all(shard.staged for shard in self._round.shards)
+        return self._parallel_apply(jobs, in_every_process=True, on_caller=is_brief)
 
     def gather_whole_batch(self, reports: Sequence[Report]) -> WholeBatchTerms | None:
         """Compute the reports' `WholeBatch` terms from all replicas' arguments, in place."""
@@ -168,8 +171,6 @@ class ReplicaRunner:
     def backward(self, plan: BackwardPlan, checks: Sequence[BackwardCheck]) -> None:
         """Each replica runs its own backward. A joint one would run CPU replicas one by one."""
         roots, whole, reducer = plan.roots, plan.whole_batch, self.replicas.reducer
-        if plan.is_last:
-            reducer.start_last_round()
         if whole and whole.replica is not None and plan.whole_batch_roots:
             self._parallel_apply([partial(self._shrink, plan, i) for i in range(len(roots))])
             self._run_on(whole.replica, partial(self._backward_whole_batch, plan, checks))
@@ -181,13 +182,17 @@ class ReplicaRunner:
             partial(self._backward, plan, checks, index, synced.handles(index) if synced else [])
             for index in range(len(roots))
         ]
-        reducer.hand_in_idle(len(jobs))
-        self._parallel_apply(jobs, in_every_process=True)
+        if plan.is_last:
+            reducer.hand_in_idle(len(jobs))
+        self._parallel_apply(jobs, in_every_process=True, on_caller=self.expects_replays)
         if plan.is_last and reducer.was_late:
             raise RetryStep("a gradient arrived after the others of its bucket had been summed")
 
     def _parallel_apply(
-        self, jobs: Sequence[Callable[[], T]], in_every_process: bool = False
+        self,
+        jobs: Sequence[Callable[[], T]],
+        in_every_process: bool = False,
+        on_caller: bool = False,
     ) -> list[T]:
         """Run job i on the thread of replica i."""
         policy, synced = self._round.policy, self._round.synced
@@ -197,7 +202,9 @@ class ReplicaRunner:
         rendezvous = policy.begin_pass(len(jobs), choose)
         # Otherwise autograd would hand any backward to its own thread for the device.
         with torch.autograd.set_multithreading_enabled(False), self._round.compiling():
-            results = self.replicas.pool.run(jobs, self.devices, rendezvous, self._round.all_cores)
+            results = self.replicas.pool.run(
+                jobs, self.devices, rendezvous, self._round.all_cores, on_caller
+            )
         policy.end_pass(rendezvous)
         if synced and in_every_process:
             synced.choose_with_others({})  # join the collectives that others still need

@@ -115,6 +115,7 @@ def test_a_mistake_ends_every_process_with_its_cause(results, layout):
     causes = {
         "step": "ZeroDivisionError",
         "backward": "ZeroDivisionError",
+        "report": "rows",
         "model": "models of processes 0 and 1 differ, in bias",
         "length": "out of step.*dp.Sharded",
         "order": "differ in length, order",

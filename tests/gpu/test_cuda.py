@@ -395,6 +395,7 @@ def test_two_processes_on_nccl_get_what_one_would():
     plain_loop(reference, groups(labelled(), 4) * 2, cross_entropy)
     assert_close(results("streamed")[1][0], reference.state_dict())
     assert_close(*results("local_sgd"))
+    assert_close(results("local_sgd_with_one_overlap"), results("local_sgd"))
     assert [was_replayed for _, was_replayed in results("graphed")] == [True, True]
     for gpus, (contexts, nccl_calls) in zip(scenarios.GPUS, results("backend"), strict=True):
         assert [gpu for gpu in range(4) if contexts[gpu]] == gpus

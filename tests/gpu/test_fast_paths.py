@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -339,3 +340,27 @@ def test_graphs_are_suggested_to_a_run_that_python_holds_back(
     options = options | {"loss": F.cross_entropy, "hooks": [dp.hooks.Bottlenecks("1 step")]}
     engine_for(mlp().double(), [0], **options).fit(labelled([4] * 30))
     assert capsys.readouterr().err.count("try Engine(..., cuda_graphs=True)") == is_suggested
+
+
+@pytest.mark.parametrize(("how", "cuda_graphs"), [("first use", False), ("regular", True)])
+def test_a_repeated_step_advances_an_averaged_teacher_once(how, cuda_graphs, sums, capsys):
+    def step(model, batch):
+        model.teacher.data.add_(1)
+        return dp.counted(F.cross_entropy, model(batch[0]), batch[1])
+
+    model = Irregular(how).double()
+    model.teacher = nn.Parameter(torch.zeros(70_000), requires_grad=False)
+    batches = labelled([4] * 6 * len(GPUS) + [9] * len(GPUS))
+    engine_for(model, GPUS, step=step, cuda_graphs=cuda_graphs).fit(batches)
+    assert model.teacher.unique().tolist() == [7]
+    assert cuda_graphs or "Running this step again" in capsys.readouterr().err
+
+
+def test_a_step_that_counts_nothing_leaves_no_nan_in_the_buckets():
+    batches = labelled([4] * 16)
+    for _, labels in batches[4:8]:
+        labels.fill_(-100)
+    hook = SimpleNamespace(on_step_end=lambda state: norms.append(state.grad_norm))
+    norms, options = [], {"loss": nn.CrossEntropyLoss(), "batches_per_step": 4, "hooks": [hook]}
+    engine_for(mlp().double(), GPUS[:2], **options).fit(batches)
+    assert all(norm > 0 for norm in norms[2:])

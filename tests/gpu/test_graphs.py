@@ -331,3 +331,13 @@ def test_running_out_of_memory_frees_the_graphs(replays, capsys):
     plain_loop(reference, groups(batches, 3), cross_entropy)
     assert_same_weights(model, reference)
     assert "the graphs leave too little memory" in capsys.readouterr().err
+
+
+def test_a_step_that_edits_its_batch_is_captured_from_the_unedited_one(replays):
+    def step(model, batch):
+        return counted(model, (batch["x"].mul_(2), batch["y"])) * batch.pop("weight", 1.0)
+
+    assert_as_eager(
+        mlp, [{"x": x, "y": y, "weight": 0.1} for x, y in labelled(SIZES * 5)], step=step
+    )
+    assert replays

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, Protocol
@@ -23,6 +23,9 @@ _CHECKED_STEPS = 3
 
 _grad = attrgetter("grad")
 
+_Plan = tuple[int, list[int], bool]
+"""The layout of the buckets, those to sum during backward, and whether to check that."""
+
 
 class Processes(Protocol):
     """What the reducer needs of a `World`."""
@@ -30,8 +33,10 @@ class Processes(Protocol):
     size: int
     sums_gradients: bool
 
-    def exchange(self, topic: str, value: Any) -> list[Any]: ...
-    def post(self, topic: str, value: Any) -> Callable[[], list[Any]]: ...
+    def collective(self) -> AbstractContextManager[None]: ...
+    def post(
+        self, topic: str, value: Any, on_arrival: Callable[[list[Any]], object] | None = None
+    ) -> Callable[[], list[Any]]: ...
     def sum_flat(self, flat: Tensor) -> None: ...
     def sum_gradients(self, weights: Sequence[Tensor]) -> None: ...
 
@@ -55,7 +60,7 @@ class Reducer:
         self._hooked: list[Tensor] = []
         self._sums: OverlappedSum | None = None
         self._overlapped_steps = 0
-        self._clones_are_clear = True
+        self._clones_are_clear = self._has_one_layout = True
         self.is_all_in_buckets = True
         """After `finish`, whether every gradient that was summed went through a bucket."""
         self.mismatches: list[Tensor] = []
@@ -104,7 +109,10 @@ class Reducer:
         """
         self._reset()
         self._observe, self._is_new = observe or self._is_new, False
-        self._plans = self._share("planning the sums", self._plan(may_overlap))
+        if self._world.sums_gradients:
+            self._world.post("planning the sums", self._plan(may_overlap), self._agree)
+        elif self.uses_buckets:
+            self._agree([self._plan(may_overlap)])
         tables = compat.gradient_hook_tables(self._leaves[0])
         self._hooked = list({id(weight): weight for weight, _ in tables}.values())
         try:
@@ -114,22 +122,12 @@ class Reducer:
             yield
         except BaseException:
             if self._sums and self._world.sums_gradients:
-                self._sums.hand_in_all()
+                with self._world.collective():
+                    self._sums.hand_in_all()
             self._clear_clones()
             raise
         finally:
             self._user_hooks.close()
-
-    def start_last_round(self) -> None:
-        """In the backward that follows, each bucket is summed as soon as it is full."""
-        own, *others = self._plans()
-        _, numbers, is_checked = own
-        if numbers and all(plan == own for plan in others):
-            buckets = [self._assignments[number].bucket for number in numbers]
-            self._sums = OverlappedSum(
-                buckets, self._group, self._world.sum_flat, self._worker, is_checked
-            )
-            self._overlapped_steps += 1
 
     def hand_in_idle(self, busy: int) -> None:
         """Say that only the first replicas will run the last backward."""
@@ -139,8 +137,11 @@ class Reducer:
     def backward(
         self, replica: int, roots: Sequence[Tensor], grads: Sequence[Tensor], is_last: bool
     ) -> None:
-        """Run a replica's backward, and move its gradients into the buckets."""
-        hand_in = partial(self._sums.hand_in, replica) if self._sums else None
+        """Run a replica's backward, and move its gradients into the buckets.
+
+        In the last one, each bucket is summed as soon as it is full.
+        """
+        hand_in = partial(self._sums.hand_in, replica) if self._sums and is_last else None
         self.packers[replica].backward(roots, grads, hand_in, self._observe)
         if not is_last:
             _unshare(self._leaves[replica])
@@ -205,8 +206,7 @@ class Reducer:
             packer.was_late = False
         self._sums, self.mismatches = None, []
 
-    def _plan(self, may_overlap: bool) -> tuple[int, list[int], bool]:
-        """The layout of the buckets, those to sum during backward, and whether to check that."""
+    def _plan(self, may_overlap: bool) -> _Plan:
         # CPU replicas of one process have no idle core or link to sum with.
         gains = self._world.sums_gradients or (
             len(self.rows) > 1 and all(device.type == "cuda" for device in self._devices)
@@ -216,17 +216,28 @@ class Reducer:
         numbers = [number for number, each in enumerate(self._assignments) if each.awaited]
         return self._layout, numbers, self._overlapped_steps < _CHECKED_STEPS
 
-    def _share(self, topic: str, value: Any) -> Callable[[], list[Any]]:
-        return self._world.post(topic, value) if self._world.sums_gradients else lambda: [value]
+    def _agree(self, plans: Sequence[_Plan]) -> None:
+        """From here on, each process owes the others these sums, even if its step fails."""
+        self._has_one_layout = len({layout for layout, _, _ in plans}) == 1
+        _, numbers, is_checked = plans[0]
+        if numbers and all(plan == plans[0] for plan in plans):
+            buckets = [self._assignments[number].bucket for number in numbers]
+            self._sums = OverlappedSum(
+                buckets, self._group, self._world.sum_flat, self._worker, is_checked
+            )
 
     def _sum_all(self) -> list[Tensor]:
         self._sum_loose()
-        loose = self.gradients(0)
-        self.is_all_in_buckets = not loose
-        same_layout = len({layout for layout, _, _ in self._plans()}) == 1
-        own = [each.bucket.used for each in self._assignments]
-        everyones = self._share("summing gradients", (own, bool(loose)))()
-        used = [theirs for theirs, _ in everyones] if same_layout else [own]
+        self.is_all_in_buckets = not self.gradients(0)
+        own = [each.bucket.used for each in self._assignments], not self.is_all_in_buckets
+        if not self._world.sums_gradients:
+            return self._sum_buckets([own[0]], own[1])
+        used, has_loose = zip(*self._world.post("summing gradients", own)(), strict=True)
+        with self._world.collective():
+            return self._sum_buckets(used if self._has_one_layout else [own[0]], any(has_loose))
+
+    def _sum_buckets(self, used: Sequence[list[set[int]]], has_loose: bool) -> list[Tensor]:
+        """For each process, `used` has the places in each bucket that have a gradient."""
         summed = self._wait_for_overlapped()
         flats, in_buckets = [], []
         for each, *places in zip(self._assignments, *used, strict=True):
@@ -234,15 +245,15 @@ class Reducer:
                 each.awaited |= union
                 if each.bucket not in summed:
                     total = each.bucket.reduce(self._group)
-                    if same_layout:
+                    if self._has_one_layout:
                         self._world.sum_flat(total)
                 flats.append(each.bucket.padded(0))
                 in_buckets += [(each.rows[0][i], x) for i, x in each.bucket.sums(union).items()]
-        if not same_layout:  # as when the processes train different weights
+        if not self._has_one_layout:  # as when the processes train different weights
             _accumulate(in_buckets)
             self._world.sum_gradients(self._leaves[0])
             return self.gradients(0)
-        if any(has_loose for _, has_loose in everyones):
+        if has_loose:
             self._world.sum_gradients(self._leaves[0])
             packed = {id(weight) for weight, _ in in_buckets}
             flats += [x.grad for x in self._leaves[0] if x.grad is not None and id(x) not in packed]
@@ -254,6 +265,7 @@ class Reducer:
             return ()
         sums.wait()
         self._sums, self.mismatches = None, sums.mismatches()
+        self._overlapped_steps += 1
         return sums.buckets
 
     def _sum_loose(self) -> None:

@@ -60,6 +60,8 @@ class Replicas(Generic[M]):
         self.is_compiled = False
         self.version = 0
         """It rises whenever the model's structure or settings have changed."""
+        self.clones_have_run = True
+        """Clear it if no Python has used the clones since `sync`. That saves checking them."""
         self.frozen_buckets: Sequence[FrozenBucket] = []
         self._skipping = FastPath("Not sending unchanged frozen weights", "DPENGINE_SKIP_FROZEN")
         self._clones: Sequence[ModuleClone] = []
@@ -89,16 +91,19 @@ class Replicas(Generic[M]):
                 if not self._update_in_place():
                     self._rebuild(trial_calls)
             self._clones_are_current, self.version = True, self.version + 1
+            self.clones_have_run = True
         if self._clones and self._copies:
+            if self.clones_have_run:
+                self._copies.find_moved()
             self._copies.refresh(self.group, self._can_watch_frozen(), may_skip)
-            self._clones_are_checked = False
+            self._clones_are_checked, self.clones_have_run = False, True
 
     def check_clones(self) -> None:
         """Notice whether running has changed the clones, for the next `sync` to undo.
 
         Done while the devices are still busy, this costs a step nothing.
         """
-        if not self._clones_are_checked:
+        if self.clones_have_run and not self._clones_are_checked:
             self._clones_are_current &= all(guard.is_current() for guard in self._clone_guards)
             self._clones_are_checked = True
 

@@ -1,7 +1,8 @@
 """Each replica's copies of a model's tensors, and the broadcast that refreshes them."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import chain, compress
+from operator import ne
 from typing import NamedTuple
 
 import torch
@@ -59,6 +60,18 @@ class TensorCopies:
             self._add_bucket(indices, dict(places[indices[0]]), reusable)
         self.rows = [[own[index] for index in range(len(places))] for own in self._copies]
         self.frozen_buckets = [route.frozen for route in self._routes if route.frozen]
+        self.find_moved()
+
+    def find_moved(self) -> None:
+        """Note the copies that lie outside their buffers. cuDNN moves an RNN's weights, for one."""
+        self._apart: dict[WeightBucket, list[tuple[list[Tensor], list[Tensor]]]] = {}
+        for bucket, _, targets, _ in self._routes:
+            self._apart[bucket] = []
+            for buffer, own in zip(bucket.buffers, targets, strict=True):
+                moved = list(map(ne, map(Tensor.data_ptr, own), map(Tensor.data_ptr, buffer.views)))
+                if any(moved):
+                    pair = list(compress(own, moved)), list(compress(buffer.views, moved))
+                    self._apart[bucket].append(pair)
 
     @torch.no_grad()
     def refresh(self, group: DeviceGroup, watch: bool = False, may_skip: bool = False) -> None:
@@ -69,16 +82,13 @@ class TensorCopies:
         """
         for alias, original in self._aliases:
             alias.data = original  # `original.data = ...` may have given it new storage
-        for bucket, sources, targets, frozen in self._routes:
+        for bucket, sources, _, frozen in self._routes:
             with bucket.flattened(sources) as flat:
                 if frozen and frozen.can_skip(flat if watch else None, may_skip):
                     continue
                 bucket.broadcast(flat, group)
-            for buffer, own in zip(bucket.buffers, targets, strict=True):
-                pairs = zip(own, buffer.views, strict=True)
-                # A weight may have left the buffer, as cuDNN makes those of an RNN do.
-                if apart := [(x, view) for x, view in pairs if x.data_ptr() != view.data_ptr()]:
-                    copy_all([x for x, _ in apart], [view for _, view in apart])
+            for tensors, views in self._apart[bucket]:
+                copy_all(tensors, views)
             if frozen:
                 frozen.mark_as_sent()
         for copy, original in self._singles:

@@ -57,23 +57,25 @@ class ReplicaThreadPool:
         devices: Sequence[torch.device],
         rendezvous: Rendezvous | None = None,
         all_cores: bool = False,
+        on_caller: bool = False,
     ) -> list[T]:
         """The jobs' results, or the first job's error once every job has ended.
 
         Devices beyond the last job stay idle, and keep their share of the cores. Jobs that run
-        one at a time may have `all_cores`.
+        one at a time may have `all_cores`. With `on_caller`, the caller runs every job itself, so
+        they must not wait for each other.
         """
         threads, rendezvous = torch.get_num_threads(), rendezvous or Rendezvous(len(jobs))
         cores = self._cores or threads
         shares = [cores] * len(jobs) if all_cores else _shares(cores, tuple(devices))
         tasks = [_Task(job, rendezvous, i, devices, shares[i]) for i, job in enumerate(jobs)]
-        own = tasks[0] if tasks and shares[0] == threads else None
+        own = len(tasks) if on_caller else int(bool(tasks) and shares[0] == threads)
         self.rendezvous, self.passes = rendezvous, self.passes + 1
         try:
-            if others := tasks[1:] if own else tasks:
+            if others := tasks[own:]:
                 self._hand_out(others, devices)
-            if own:
-                own.run()
+            for task in tasks[:own]:
+                task.run()
             self.wait()
         except BaseException as error:
             rendezvous.abandon()
@@ -88,7 +90,7 @@ class ReplicaThreadPool:
         results = _results(tasks)
         for index, seconds in enumerate(rendezvous.seconds):
             self.seconds[index] += seconds
-        if not rendezvous.is_serial and tasks:
+        if not rendezvous.is_serial and others:
             stalled = sum(rendezvous.seconds) - sum(task.core_seconds for task in tasks)
             self.stalled_seconds += stalled / len(tasks)
         return results

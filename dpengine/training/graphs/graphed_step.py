@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dpengine.log import logger, warn
+from dpengine.parallel.batch.move import cloned
 from dpengine.parallel.device import memory
 from dpengine.parallel.replica.module_graph import ModuleGraph
 from dpengine.parallel.replica.structure_guard import StructureGuard
@@ -49,7 +50,10 @@ class _ReplicaGraphs:
         self.graphs: dict[Signature, StepGraph] = {}
         self.recent: deque[Signature] = deque(maxlen=_REMEMBERED)
         self.wanted: dict[Signature, Any] = {}
-        """Sample batches, for graphs to capture or to check again before the next step."""
+        """Sample batches, for graphs to capture or to check again before the next step.
+
+        They are copies, because the step may edit its own.
+        """
         self.misses = 0
         self.replica: Replica | None = None
         self.tensors: list[Tensor] = []
@@ -73,6 +77,7 @@ class GraphedStep:
         self._model: tuple[int, object, StructureGuard] | None = None
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._wasted_captures = 0
+        self._has_run_eagerly = True  # on any replica, in the present or the last step
         self._is_off, self._skips_a_step = not is_on, False
         self._said: set[str] = set()
         runner.replicas.reducer.uses_buckets |= is_on
@@ -97,20 +102,29 @@ class GraphedStep:
         function = standing_for(self._step, lambda learner, batch: self._run(learner, batch))
         if isinstance(self._eager_function, PreparedStep):
             function = PreparedStep(self._eager_function.prepare, function)
+        # A `prepare` may wait for its GPU, and may change its replica.
+        self._runner.expects_replays = not (
+            self._has_run_eagerly or isinstance(function, PreparedStep)
+        )
+        self._has_run_eagerly = False
         try:
             yield function
+            if self._runner.expects_replays and not self._has_run_eagerly:
+                self._replicas.clones_have_run = False
         except Exception as error:
             if not (memory.is_exhausted(error) and self.has_graphs):
                 raise
             self._turn_off("the graphs leave too little memory")
             raise RetryStep("memory ran out beside the CUDA graphs") from None
         finally:
+            self._runner.expects_replays = False
             if self._is_off:
                 self.release()
 
     def release(self) -> None:
         """Free the graphs and their memory."""
         self._own, self._model = [_ReplicaGraphs() for _ in self._own], None
+        self._has_run_eagerly = True
         for packer in self._replicas.reducer.packers:
             packer.free_fixed_buffers()
 
@@ -150,7 +164,7 @@ class GraphedStep:
         self.release()
 
     def _capture_wanted(self) -> None:
-        replicas = self._replicas
+        replicas, self._has_run_eagerly = self._replicas, True
         self._model = (replicas.version, replicas.reducer.packers, replicas.structure())
         gc.collect()  # freeing an old graph in the middle of a capture would spoil it
         memory.release(replicas.devices)
@@ -211,6 +225,7 @@ class GraphedStep:
                     return self._replay(member.replica, graph, batch)
             except NotCapturable as error:
                 self._turn_off(str(error))
+        self._has_run_eagerly = True
         return self._step(learner, batch)
 
     def _find(self, own: _ReplicaGraphs, batch: Any) -> StepGraph | None:
@@ -218,11 +233,11 @@ class GraphedStep:
         if graph := own.graphs.get(signature):
             own.misses, graph.replays = 0, graph.replays + 1
             if _is_check_due(graph.replays):
-                own.wanted[signature] = batch
+                own.wanted[signature] = cloned(batch)
             return graph
         has_room = len(own.graphs.keys() | own.wanted.keys()) < MOST_GRAPHS
         if signature in own.recent and has_room:
-            own.wanted[signature] = batch
+            own.wanted[signature] = cloned(batch)
         elif own.misses == _REMEMBERED:
             part = first_difference(signature, own.recent[-1]) or "the batch"
             self._say(

@@ -7,6 +7,7 @@ from dpengine.training.guards.inexact import InexactStep, SerialReplicas
 from dpengine.training.guards.no_gradient import NoGradient
 from dpengine.training.guards.non_finite import NonFinite
 from dpengine.training.guards.stray_parameters import StrayParameters
+from dpengine.training.guards.written_weights import WrittenWeights
 from dpengine.training.optim.optimization import Optimization
 from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step_functions import LearnerStep
@@ -19,12 +20,12 @@ def guards_for(
 
     A guard that reads `result.is_finite` must come after `NonFinite`, which sets it.
     """
-    checks = [
-        StaleWeights(runner),
-        WrongSums(runner),
+    checks = [StaleWeights(runner), WrongSums(runner)] if runner.world.width > 1 else []
+    checks += [
         NoGradient(runner),
         StrayParameters(runner, optimization),
         NonFinite(runner),
         DivergedState(runner, step),
+        WrittenWeights(runner),
     ]
     return checks if quiet else [*checks, InexactStep(runner), SerialReplicas(runner, step)]

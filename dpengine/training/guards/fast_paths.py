@@ -44,6 +44,9 @@ class WrongSums(Guard):
         return self._replicas.reducer.mismatches
 
     def check(self, result: StepResult, measured: Sequence[Any]) -> None:
-        if measured and self._world.any("checking the sums", any(measured)):
+        is_wrong = any(measured)
+        if measured and self._world.sums_gradients:  # otherwise each process has its own plan
+            is_wrong = self._world.any("checking the sums", is_wrong)
+        if is_wrong:
             self._replicas.reducer.overlap.fail("a sum differs from the plain one")
             raise RetryStep("the gradients must be summed after backward")

@@ -137,7 +137,9 @@ class Weighting:
     def _shrink(self) -> Number | None:
         if len(self._totals) < 2 or _is_zero(before := self._count_of_means(self._totals[-2])):
             return None
-        return before / self._count_of_means(self._totals[-1])
+        factor = before / self._count_of_means(self._totals[-1])
+        # After 0 / 0 the step is repeated, but a NaN would stay in the gaps of the flat buffers.
+        return factor.nan_to_num() if isinstance(factor, Tensor) else factor
 
     def _sum_weight(self, totals: Sequence[Number], done: int) -> float:
         # Beside means, a sum is shrunk with them, so it starts larger by the expected factor.

@@ -268,7 +268,7 @@ class StandIn : public c10::OperatorKernel {
     else
       count(device.index(), kOps);
     if (!computes_values() && !is_blind && !is_needed_for_counts(args, results)) {
-      if (is_capturing(stamp.stream)) submit(stamp, name_.c_str(), {}, [] {});  // a graph's node
+      if (is_capturing(stamp.stream)) submit(stamp, name_.c_str(), {}, nullptr);
       return results;
     }
 

@@ -35,6 +35,7 @@ struct CUgraph_st {
   const void* thread = nullptr;       // that began the capture
   std::vector<cudaStream_t> streams;  // that are in it; the first began it
   bool is_invalid = false;
+  size_t size = 0;                    // with the ops that counts mode doesn't compute
 };
 
 struct CUstream_st {
@@ -288,7 +289,8 @@ std::string submit(const Stamp& stamp, const char* name, std::vector<Span> spans
   {
     Lock lock(machine().mutex);
     if (auto graph = stamp.stream->capture) {
-      graph->nodes.push_back({name, std::move(spans), std::move(work)});
+      graph->size++;
+      if (work) graph->nodes.push_back({name, std::move(spans), std::move(work)});
       return race;
     }
     for (const Span& span : spans) {
@@ -679,7 +681,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* result) {
 }
 
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* size) {
-  return nodes ? fail(cudaErrorNotSupported) : (*size = graph->nodes.size(), cudaSuccess);
+  return nodes ? fail(cudaErrorNotSupported) : (*size = graph->size, cudaSuccess);
 }
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* copy, cudaGraph_t graph,
