@@ -7,7 +7,7 @@ from dpengine.parallel.batch.markers import Clouds, Fields, Samples, Shared
 from dpengine.parallel.batch.registry import BatchType, register_batch_type
 from dpengine.parallel.device.resolve import resolve_devices
 from dpengine.parallel.functional.apply import parallel_apply
-from dpengine.parallel.functional.data_parallel import DataParallel
+from dpengine.parallel.functional.data_parallel import DataParallel, data_parallel
 from dpengine.parallel.functional.gather import gather
 from dpengine.parallel.functional.replicate import replicate
 from dpengine.parallel.functional.scatter import scatter
@@ -50,6 +50,7 @@ __all__ = [
     "WholeBatch",
     "__version__",
     "counted",
+    "data_parallel",
     "gather",
     "hooks",
     "load_weights",

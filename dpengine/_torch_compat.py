@@ -3,17 +3,23 @@
 They were checked on torch 2.11, 2.13 and 2.14. When a new torch breaks something, look here first.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import islice, product
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn, overrides
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.autograd import forward_ad
 from torch.jit._recursive import wrap_cpp_module
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
-from torch.utils import _python_dispatch
+from torch.nn.utils import parametrize
+from torch.utils import _python_dispatch, checkpoint
 
 _C: Any = torch._C
 
@@ -31,15 +37,12 @@ unflatten_dense_tensors: Callable[..., Sequence[Tensor]] = _unflatten_dense_tens
 
 storage_address: Callable[[Tensor], int] = _C._storage_address
 make_subclass: Callable[..., Any] = Tensor._make_subclass
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""It rises with each in-place operation, except those through `.data`."""
 
 
 def storage_use_count(tensor: Tensor) -> int:
     return int(_C._storage_Use_Count(storage_address(tensor)))
-
-
-def version(tensor: Tensor) -> int:
-    """It rises with each in-place operation, except those through `.data`."""
-    return tensor._version
 
 
 def uncoalesced_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,6 +81,21 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def forward_hooks(module: nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def backward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+def keep_alive_for_backward_hooks(module: nn.Module) -> None:
+    """A backward hook of the old kind holds its module only weakly, and fails once that is gone."""
+    if module._is_full_backward_hook is False:
+        for key, hook in module._backward_hooks.items():
+            module._backward_hooks[key] = lambda *args, hook=hook, _=module: hook(*args)
+
+
+def set_batch_shape(distribution: Any, shape: Sequence[int]) -> None:
+    distribution._batch_shape = torch.Size(shape)
 
 
 def set_rnn_weights(rnn: nn.RNNBase, weights: list[Tensor]) -> None:
@@ -163,6 +181,54 @@ def pushed_modes(functions: Sequence[Any], dispatches: Sequence[Any]) -> Iterato
         yield
 
 
+# State that torch keeps for the whole process
+
+_FLAGS = """
+    sdp_priority_order math_sdp_allow_fp16_bf16_reduction cudnn_enabled cudnn_benchmark
+    cudnn_deterministic mkldnn_enabled mkldnn_deterministic nnpack_enabled miopen_immediate
+    cublas_allow_fp16_reduced_precision_reduction cublas_allow_bf16_reduced_precision_reduction
+    cublas_allow_fp16_accumulation deterministic_fill_uninitialized_memory onednn_allow_tf32
+"""
+_ATTENTION_BACK_ENDS = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+
+Switch = tuple[Callable[[], Any], Callable[[Any], object]]
+
+
+def process_wide_switches() -> Iterator[Switch]:
+    """For each that this torch has, the function that reads it, and the one that sets it."""
+    names = [(f"_get_{name}", f"_set_{name}") for name in _FLAGS.split()]
+    names += [(f"_get_{x}_sdp_enabled", f"_set_sdp_use_{x}") for x in _ATTENTION_BACK_ENDS]
+    names += [("_check_sparse_tensor_invariants", "_set_check_sparse_tensor_invariants")]
+    names += [("_jit_texpr_fuser_enabled", "_jit_set_texpr_fuser_enabled")]
+    names += [(f"_jit_can_fuse_on_{x}", f"_jit_override_can_fuse_on_{x}") for x in ("cpu", "gpu")]
+    for getter, setter in names:
+        if hasattr(_C, getter):
+            yield getattr(_C, getter), partial(_set_unpacked, getattr(_C, setter))
+    get, set_ = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+    for place in [
+        ("generic", "all"),
+        *product(("cuda", "mkldnn"), ("all", "matmul", "conv", "rnn")),
+    ]:
+        yield partial(get, *place), partial(set_, *place)
+    yield torch.get_default_dtype, torch.set_default_dtype
+    yield torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
+    yield torch.is_anomaly_enabled, torch.set_anomaly_enabled
+    for module, name in [
+        (forward_ad, "_current_level"),
+        (parametrize, "_cache_enabled"),
+        (checkpoint, "_enable_checkpoint_early_stop"),
+        (checkpoint, "_checkpoint_debug_enabled"),
+        (torch.backends.mha, "_is_fastpath_enabled"),
+        (vars(torch.backends.opt_einsum)["m"], "enabled"),
+        (vars(torch.backends.opt_einsum)["m"], "strategy"),
+    ]:
+        yield partial(getattr, module, name, None), partial(setattr, module, name)
+
+
+def _set_unpacked(set_: Callable[..., object], value: Any) -> None:
+    set_(*value) if isinstance(value, tuple) else set_(value)
+
+
 # Devices and kernels
 
 
@@ -198,6 +264,11 @@ LOADER_ITERATOR = "_iterator"
 def base_seed(loader_iterator: object) -> int:
     """The seed that a DataLoader drew for this epoch."""
     return int(getattr(loader_iterator, "_base_seed", 0))
+
+
+def skip_indices(loader_iterator: Any, batches: int) -> None:
+    """Move a DataLoader without workers forward, by drawing from its sampler alone."""
+    deque(islice(loader_iterator._sampler_iter, batches), maxlen=0)
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:

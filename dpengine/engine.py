@@ -1,8 +1,9 @@
 """The Engine: the public face of training, evaluation and prediction."""
 
 import os
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -19,7 +20,6 @@ from dpengine.hooks.validation import Validation
 from dpengine.log import logger, plural, recording
 from dpengine.parallel.device.current import current_device
 from dpengine.parallel.device.resolve import Devices
-from dpengine.parallel.functional.data_parallel import DataParallel
 from dpengine.parallel.replica.replicas import Replicas
 from dpengine.training import inference
 from dpengine.training import run_dir as folders
@@ -94,6 +94,7 @@ class Engine:
         require_positive("batches_per_step", batches_per_step)
         precision = precision if isinstance(precision, Precision) else Precision(precision)
         self.model = model
+        self._lock = threading.RLock()
         self.devices = own_devices(devices)
         self._world = world = world_for(self.devices)
         learner = Learner(model, loss)
@@ -103,7 +104,7 @@ class Engine:
             Optimization(learner, optimizer, scheduler, clip_norm),
             HookList(assemble(hooks, default_hooks)),
             batches_per_step,
-            torch.initial_seed() if seed is None else int(seed),
+            seed,
             cuda_graphs,
         )
         validations = (hook for hook in self._run.hooks.hooks if isinstance(hook, Validation))
@@ -149,7 +150,7 @@ class Engine:
         if self.run_dir is None and self._wants_default_dir:
             self._use_run_dir(self._world.from_main(folders.create_default))
         lock = folders.locked(self._run.directory) if self._run.directory else nullcontext()
-        with current_device(*self.devices), recording(), self._world.together(), lock:
+        with self._in_use(), recording(), self._world.together(), lock:
             self._place_model()
             if resume:
                 self._resume(resume)
@@ -168,7 +169,7 @@ class Engine:
         The default step is the `Validation` hook's, if it has one, and otherwise training's.
         """
         require_loader(loader, "The loader")
-        with current_device(*self.devices):
+        with self._in_use():
             with self._world.together():
                 self._place_model()
                 self._world.align(self._run.learner)
@@ -186,7 +187,7 @@ class Engine:
         Weights, gradients, optimizers and random generators are left as they were.
         """
         require_loader(loader, "The loader")
-        with current_device(*self.devices):
+        with self._in_use():
             self._place_model()
             report = check(self._run, loader)
         logger.info(str(report))
@@ -205,6 +206,10 @@ class Engine:
 
         Takes "last" or "best", or the path or URL of a checkpoint or of a run's folder.
         """
+        with self._in_use():
+            self._load(path)
+
+    def _load(self, path: PathLike) -> None:
         if path not in ("last", "best"):
             self._run.load(self._world.from_main(lambda: store.read_from(path)))
             if self.run_dir is not None:
@@ -222,9 +227,23 @@ class Engine:
         self._run.load(contents)
         self._owns_dir = True
 
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        """Around any work on the model. A hook may call the Engine again."""
+        if not self._lock.acquire(blocking=False):
+            raise UsageError(
+                "Another thread is using this Engine. Put a lock around its calls, or give each "
+                "thread an Engine and a model of its own."
+            )
+        try:
+            with current_device(*self.devices):
+                yield
+        finally:
+            self._lock.release()
+
     def _place_model(self) -> None:
         """The user, or another Engine, may have moved it since the last call."""
-        with current_device(*self.devices), torch.inference_mode(False), torch.no_grad():
+        with self._in_use(), torch.inference_mode(False), torch.no_grad():
             self._run.optimization.move_to(self.devices[0])
 
     def _lazily_on_devices(self, outputs: Generator[Any, None, None]) -> Iterator[Any]:
@@ -232,7 +251,7 @@ class Engine:
         self._place_model()
         with closing(outputs):
             while True:
-                with current_device(*self.devices):
+                with self._in_use():
                     output = list(islice(outputs, 1))
                 if not output:
                     return
@@ -254,9 +273,10 @@ class Engine:
 
     def _write(self, path: PathLike, contents: Callable[[], Any]) -> None:
         file = store.local_path(path)
-        self._world.after_main(
-            f"writing {file.name}", lambda: checkpoint_file.write(file, contents())
-        )
+        with self._in_use():
+            self._world.after_main(
+                f"writing {file.name}", lambda: checkpoint_file.write(file, contents())
+            )
 
     def _use_run_dir(self, path: Path | None) -> None:
         self._run_dir, self._run.directory = path, path if self.is_main else None
@@ -277,7 +297,7 @@ class Engine:
 def _check_arguments(model: object, step: object, loss: object) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"model must be a torch.nn.Module instance, not {model!r}.")
-    if isinstance(model, DataParallel | nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         raise UsageError(f"The Engine replaces {type(model).__name__}. Pass model.module.")
     if step is not None and loss is not None:
         raise UsageError(

@@ -1,8 +1,30 @@
 """dpengine's own exceptions and warnings."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UsageError(ValueError):
     """An argument, a batch or a file is wrong. The message names the cause and the fix."""
+
+
+class RuntimeUsageError(UsageError, RuntimeError):
+    """A `UsageError` in a place where torch raises a `RuntimeError`."""
+
+
+class AssertionUsageError(UsageError, AssertionError):
+    """A `UsageError` in a place where torch raises an `AssertionError`."""
+
+
+@contextmanager
+def raising_as(kind: type[UsageError]) -> Iterator[None]:
+    """Inside, a plain `UsageError` becomes one of this kind."""
+    try:
+        yield
+    except UsageError as error:
+        if type(error) is not UsageError:
+            raise
+        raise kind(*error.args).with_traceback(error.__traceback__) from error.__cause__
 
 
 class InexactWarning(UserWarning):

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch import distributed as dist
 from tqdm import tqdm
@@ -37,10 +38,34 @@ class _LogFile:
 _log_file: ContextVar[_LogFile | None] = ContextVar("log_file", default=None)
 
 
+class _Terminal:
+    """Standard error as it is at the moment. What it can't take is dropped."""
+
+    def write(self, text: str) -> None:
+        with suppress(*_LOST_OUTPUT):
+            sys.stderr.write(text)
+
+    def flush(self) -> None:
+        with suppress(*_LOST_OUTPUT):
+            sys.stderr.flush()
+
+    def isatty(self) -> bool:
+        with suppress(*_LOST_OUTPUT):
+            return sys.stderr.isatty()
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+_LOST_OUTPUT = (OSError, ValueError, AttributeError)  # it is broken, closed, or None
+terminal: Any = _Terminal()
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.INFO and is_main_process():
-            tqdm.write(record.getMessage(), file=sys.stderr)  # above any progress bar
+            tqdm.write(record.getMessage(), file=terminal)  # above any progress bar
         if file := _log_file.get():
             file.waiting.append(self.format(record) + "\n")
             file.flush()
@@ -68,7 +93,8 @@ logger = _make_logger()
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     """Issue a Python warning, and write it to log.txt too."""
     logger.debug(f"Warning: {message}")
-    warnings.warn(message, category, stacklevel=3)
+    with suppress(*_LOST_OUTPUT):
+        warnings.warn(message, category, stacklevel=3)
 
 
 @contextmanager

@@ -1,10 +1,7 @@
 """Saving the last, the best and the lasting states of a run."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from dpengine.errors import Abort, UsageError, require_positive
 from dpengine.hooks.background import Background
@@ -12,12 +9,13 @@ from dpengine.hooks.score import Best, score_of
 from dpengine.log import logger, warn
 from dpengine.training.checkpoint import checkpoint_file, store
 from dpengine.training.checkpoint.store import Saved
+from dpengine.training.optim.norm import stored_values
 from dpengine.training.state import State
 from dpengine.training.trigger import Trigger
 
 
 class Checkpoint:
-    """Saves at an interval, at the end, and when a validation score improves.
+    """Saves at an interval, when a validation score improves, and however `fit` ends.
 
     The last `keep` stay, as do the best and one for each `keep_every`. Best is the `lowest` or the
     `highest` of the named score; by default, the lowest loss. Training waits only for a copy of
@@ -53,14 +51,17 @@ class Checkpoint:
             for leftover in folder.glob(".*.partial"):
                 leftover.unlink()
             self._store = store.CheckpointStore(state.run_dir)
-            if aside := self._store.set_aside_after(state.step):
-                logger.info(f"Checkpoints from after step {state.step} are now in {aside}")
             # The file decides: the run may have been rewound, or moved to another folder.
-            self._best.value = _score_in(folder / store.BEST, self._best.name)
+            self._best.value = _score_in(self._store.read_best(), self._best.name)
             self._is_saved = (folder / store.numbered("step", state.step)).exists()
         self._best_on_disk = self._best.value
+        self._first_step = self._saved_step = state.step
         state.once_started.append(self.on_step_start)
-        state.cleanup.push(self._finish)
+        state.cleanup.push(partial(self._finish, state))
+        if state.run_dir:
+            checkpoint_file.require_savable(state.snapshot())
+            if self._store.furthest_step() > state.step:
+                self._rewind(state)
 
     def on_evaluation(self, state: State) -> None:
         # The saving waits for this hook's turn, when the others have seen the score too.
@@ -99,6 +100,14 @@ class Checkpoint:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._since_keeper = state["since_keeper"]
 
+    def _rewind(self, state: State) -> None:
+        """last.pt is replaced at once, so that a crash doesn't bring the later steps back."""
+        self._save(state)
+        self._writer.wait()
+        self._report_failures()
+        aside = self._store.set_aside_after(state.step, with_last=not self._is_saved)
+        logger.info(f"Checkpoints from after step {state.step} are now in {aside}")
+
     def _save_if(self, state: State, is_due: bool) -> None:
         self._report_failures()
         if is_due or self._is_keeper or self._is_best:
@@ -111,14 +120,21 @@ class Checkpoint:
         copies = [store.numbered("keep", state.step)] * is_keeper + [store.BEST] * self._is_best
         self._is_best, self._is_keeper, self._is_saved, self._lost = False, False, True, []
         self._since_keeper = self._keep_every.elapsed if self._keep_every else 0
+        self._saved_step = state.step
         if state.run_dir:
             saved = Saved(state.run_dir / store.FOLDER, state.step, copies, self._keep)
-            contents = state.snapshot()
+            contents = state.snapshot() | {store.RANK: self._best.rank}
             self._writer.submit(partial(self._write, state, saved, contents, self._best.value))
 
     def _write(self, state: State, saved: Saved, contents: Any, best: float | None) -> None:
         folder, self._lost = saved.folder, list(saved.copies)
-        checkpoint_file.write(path := folder / store.numbered("step", saved.step), contents)
+        path = folder / store.numbered("step", saved.step)
+        try:
+            checkpoint_file.write(path, contents)
+        except UsageError as error:  # some state has come to hold what can't be saved
+            checkpoint_file.write(path, checkpoint_file.savable_part(contents))
+            error.add_note("The rest of the run has been saved.")
+            self._writer.errors.append(error)
         try:
             # Copies and not links, so that damage to one file stays there.
             for name in saved.copies:
@@ -141,17 +157,35 @@ class Checkpoint:
                 raise error
             warn(f"{error.strerror or error} Training goes on, and will try again.")
 
-    def _finish(self, error_type: object, *_: object) -> None:
+    def _finish(self, state: State, error_type: object, *_: object) -> None:
         if error_type is not Abort:
             self._writer.wait()
+            if error_type and state.run_dir and state.step > self._first_step:
+                self._save_after_an_error(state)
+        self._print_failures()
+
+    def _save_after_an_error(self, state: State) -> None:
+        """That error is the one to raise, so another is only printed."""
+        is_saved = self._is_saved and not self._writer.errors and self._saved_step == state.step
+        self._print_failures()
+        try:
+            if is_saved:
+                return
+            if not all(stored_values(x).isfinite().all() for x in state.model.parameters()):
+                raise UsageError("the weights are not finite")
+            self._save(state)
+            self._writer.wait()
+            if not self._writer.errors:
+                logger.info(f"Saved step {state.step}. To continue, pass resume=True")
+        except Exception as error:
+            logger.info(f"Step {state.step} was not saved: {error}")
+
+    def _print_failures(self) -> None:
         while self._writer.errors:
             logger.info(str(self._writer.errors.popleft()))
 
 
-def _score_in(path: Path, name: str) -> float | None:
-    """The latest value of a validation score in a checkpoint, if it can be read and has one."""
-    try:
-        history = torch.load(path, map_location="cpu", weights_only=True, mmap=True)["history"]
-        return float(history[f"val/{name}"][1][-1])
-    except Exception:
-        return None
+def _score_in(contents: dict[str, Any] | None, name: str) -> float | None:
+    """The latest value of a validation score in a checkpoint, if it has one."""
+    series = contents["history"].get(f"val/{name}") if contents else None
+    return float(series[1][-1]) if series else None

@@ -1,5 +1,6 @@
 """What to do about steps that are not finite, and about runs that are stuck."""
 
+from contextlib import suppress
 from typing import Literal
 
 import torch
@@ -61,7 +62,8 @@ class Faults:
             path.parent.mkdir(exist_ok=True)
             torch.save({"batches": state.batches, "model": state.model.state_dict()}, path)
         except Exception as error:  # a batch can hold anything
-            path.unlink(missing_ok=True)
+            with suppress(OSError):
+                path.unlink()
             return f" Its batches could not be saved ({error!r})."
         return f" Its batches and the weights are in {path}."
 

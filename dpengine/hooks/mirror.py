@@ -24,6 +24,7 @@ class Mirror:
         self._newest: Saved | None = None
         self._uploaded: Saved | None = None
         self._owed: set[str] = set()
+        self._reconciled: tuple[str, Path] | None = None
 
     def on_fit_start(self, state: State) -> None:
         if not state.is_main:
@@ -31,7 +32,9 @@ class Mirror:
         if not state.run_dir:
             raise UsageError("Mirror copies a run folder's checkpoints. Don't pass run_dir=False.")
         self._claim(state)
-        self.store.set_aside_after(state.step)
+        self._newest = self._uploaded = None
+        if self.store.set_aside_after(state.step, with_last=True):
+            state.once_started.append(self._finish_rewinding)
         self._reconcile(state, state.run_dir)
         state.when_saved.append(self._enqueue)
         state.cleanup.push(self._finish)
@@ -63,14 +66,30 @@ class Mirror:
     def _reconcile(self, state: State, run_dir: Path) -> None:
         """The run may come from another machine, or its last uploads may have failed."""
         local, folder = store.CheckpointStore(run_dir), run_dir / store.FOLDER
+        if self._reconciled != (state.run_id, run_dir):
+            ours, theirs = local.read_best(), self.store.read_best()
+            if theirs and (not ours or store.is_better(theirs, ours)):
+                checkpoint_file.write(folder / store.BEST, theirs)
+            elif ours and (not theirs or store.is_better(ours, theirs)):
+                self._owed.add(store.BEST)
+            self._reconciled = state.run_id, run_dir
         here, there = set(local.names()), set(self.store.names())
-        if local.furthest_step() < state.step and store.BEST in there:
-            checkpoint_file.write(folder / store.BEST, self.store.read(store.BEST))
-        elif (newest := store.numbered("step", state.step)) in here:
-            missing = [name for name in here - there if name.startswith(("keep", "best"))]
-            if (missing or newest not in there) and local.furthest_step() == state.step:
-                self._owed.update(missing, here & {store.BEST})
-                self._enqueue(Saved(folder, state.step, [], 0))
+        self._owed.update(
+            name
+            for name in here - there
+            if 0 <= store.step_of(name) <= state.step and name.startswith("keep")
+        )
+        newest = store.numbered("step", state.step)
+        is_behind = self._owed or not {newest, store.LAST} <= there
+        if is_behind and newest in here and local.furthest_step() == state.step:
+            self._enqueue(Saved(folder, state.step, [], 0))
+
+    def _finish_rewinding(self, state: State) -> None:
+        """Before the first step, so that another machine would resume from here too."""
+        if state.run_dir and not self._newest:  # the run folder itself was not rewound
+            state.save(path := state.run_dir / store.FOLDER / store.numbered("step", state.step))
+            self._enqueue(Saved(path.parent, state.step, [], 0))
+        self._uploader.wait()
 
     def _enqueue(self, saved: Saved) -> None:
         self._newest = saved

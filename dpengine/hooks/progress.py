@@ -6,7 +6,7 @@ from numbers import Real
 
 from tqdm import tqdm
 
-from dpengine.log import logger
+from dpengine.log import logger, terminal
 from dpengine.training.state import State
 from dpengine.training.trigger import Trigger
 
@@ -25,12 +25,13 @@ class Progress:
         self._started = time.monotonic()
         self._first_step = self._printed_step = state.step
         self._loss = ""
-        self._plain = not (state.is_main and (sys.stderr.isatty() or "ipykernel" in sys.modules))
+        self._plain = not (state.is_main and (terminal.isatty() or "ipykernel" in sys.modules))
         self._bar = state.cleanup.enter_context(
             tqdm(
                 total=state.total_steps,
                 initial=state.step,
                 unit="step",
+                file=terminal,
                 dynamic_ncols=True,
                 disable=self._plain,
             )

@@ -5,6 +5,7 @@ import json
 import math
 import traceback
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -15,12 +16,16 @@ from typing import Any
 from dpengine.atomic import replacing
 from dpengine.errors import UsageError
 from dpengine.log import logger, record_to
+from dpengine.training.history import History
 from dpengine.training.state import State
 from dpengine.training.trigger import Trigger
 
 
 class Record:
     """Writes log.txt, config.json and history.json.
+
+    During `fit`, history.json is replaced whenever it has doubled. What was logged since then is
+    appended to history.jsonl every minute.
 
     `settings` are your own, for the configuration: a mapping, a dataclass or parsed arguments.
     """
@@ -36,31 +41,51 @@ class Record:
         if state.run_dir:
             self._trigger.start()
             record_to(state.run_dir / "log.txt")
-            _write_json(state.run_dir / "config.json", _plain(state.config), indent=2)
+            self._folder, self._config = state.run_dir, _plain(state.config)
+            self._has_config = False
+            self._counts: Counter[str] = Counter()  # the values of each tag that are on disk
+            self._replaced_at = 0
+            self._write_config()
             state.cleanup.push(partial(self._finish, state))
 
     def on_step_end(self, state: State) -> None:
-        if self._trigger.after_step(state.step):
-            _write_history(state)
+        if state.run_dir and self._trigger.after_step(state.step):
+            self._write_config()
+            self._write_history(state.history, whole=self._counts.total() >= 2 * self._replaced_at)
             logger.debug(f"Step {state.step}: loss {state.values.get('loss', math.nan):.4g}")
 
     def _finish(self, state: State, _: object, error: BaseException | None, __: object) -> None:
-        _write_history(state)
+        self._write_config()
+        self._write_history(state.history, whole=True)
         how = "Interrupted" if state.interrupted else "Failed" if error else "Finished"
         details = "".join(traceback.format_exception(error)) if error else ""
         logger.debug(f"{how} at step {state.step}, epoch {state.epoch}\n{details}".rstrip())
 
+    def _write_config(self) -> None:
+        if not self._has_config:
+            with suppress(OSError):  # a full disk is reported by the checkpoints, which matter more
+                _write_json(self._folder / "config.json", self._config, indent=2)
+                self._has_config = True
 
-def _write_history(state: State) -> None:
-    if state.run_dir:
-        history = {
-            tag: {
-                "steps": state.history.steps(tag),
-                "values": [value if math.isfinite(value) else None for value in values],
-            }
-            for tag, values in state.history.items()
-        }
-        _write_json(state.run_dir / "history.json", history)
+    def _write_history(self, history: History, whole: bool) -> None:
+        counts, newer = Counter[str]() if whole else self._counts, self._folder / "history.jsonl"
+        series = {}
+        for tag in history:
+            steps, values = history.after(tag, counts[tag])
+            counts[tag] += len(steps)
+            if steps:
+                finite = [value if math.isfinite(value) else None for value in values]
+                series[tag] = {"steps": steps, "values": finite}
+        try:
+            if whole:
+                newer.unlink(missing_ok=True)  # first, so that the two never overlap
+                _write_json(self._folder / "history.json", series)
+                self._counts, self._replaced_at = counts, counts.total()
+            else:
+                with newer.open("a") as file:
+                    file.write(json.dumps(series) + "\n")
+        except OSError:
+            self._replaced_at = 0  # the next try writes everything
 
 
 def _plain(value: Any) -> Any:
@@ -81,6 +106,5 @@ def _plain(value: Any) -> Any:
 
 
 def _write_json(path: Path, contents: Any, indent: int | None = None) -> None:
-    # A full disk is reported by the checkpoints, which matter more.
-    with suppress(OSError), replacing(path) as partial_file:
+    with replacing(path) as partial_file:
         partial_file.write_text(json.dumps(contents, indent=indent) + "\n")

@@ -28,6 +28,11 @@ class Best:
         self.value: float | None = None
         self._sign, self._margin = -1 if highest else 1, margin
 
+    @property
+    def rank(self) -> tuple[str, float]:
+        """The name, and a number that is lower for a better score."""
+        return self.name, math.inf if self.value is None else self._sign * self.value
+
     def is_beaten_by(self, score: float) -> bool:
         """If so, it is the new best."""
         is_better = self.value is None or self._sign * (self.value - score) > self._margin

@@ -10,7 +10,7 @@ from dpengine.training.trigger import Trigger
 class Validation:
     """Evaluates `fit`'s `val_loader` at an interval and at the end, by its own `step` if given.
 
-    One that a signal cuts short is made up for when the run resumes.
+    One that a signal or an error cuts short is made up for when the run resumes.
     """
 
     def __init__(self, every: str = "1 epoch", step: Step | None = None) -> None:
@@ -49,8 +49,10 @@ class Validation:
     def _validate(self, state: State) -> None:
         if state.val_loader is None or self._last_step == state.step:
             return
-        if state.validate(self.step):
-            self._is_owed, self._last_step = False, state.step
-        else:
-            self._is_owed = not state.ending
+        self._is_owed, earlier = not state.ending, state.scores
+        try:
+            state.validate(self.step)
+        finally:
+            if state.scores is not earlier:  # it counts even if a hook then failed
+                self._is_owed, self._last_step = False, state.step
         self._trigger.start()  # a slow validation must not make the next one due at once

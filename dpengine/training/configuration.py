@@ -25,8 +25,8 @@ def configuration_of(run: Run) -> dict[str, Any]:
         "clip_norm": optimization.clip_norm,
         "seed": run.seed,
         "optimizers": [
-            {"type": type(each).__name__, **_settings(each.defaults)}
-            for each in optimization.optimizers
+            {"type": type(each).__name__, **_settings(optimization.defaults_in_force(number))}
+            for number, each in enumerate(optimization.optimizers)
         ],
         "schedulers": [type(each).__name__ for each in optimization.schedulers],
         "hooks": [type(each).__name__ for each in run.hooks.hooks],
@@ -58,6 +58,9 @@ def announce(run: Run, steps_per_epoch: int | None) -> None:
         )
     if unclaimed := run.hooks.take_unclaimed():
         warn(f"This Engine lacks the hooks {unclaimed}. New checkpoints won't hold their state.")
+    run.unsaved.report()
+    if names := run.directory and run.hooks.without_loading():
+        warn(f"{', '.join(names)} has state_dict but no load_state_dict, so a resume restarts it.")
     if run.directory:
         logger.info(f"Run folder: {run.directory}")
 

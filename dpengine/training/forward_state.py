@@ -53,7 +53,7 @@ class ForwardState:
         """Make the processes agree on the weights that forward is known to write."""
         self._written.update(result.written_weights)
         if self._written and self._world.sums_gradients:
-            weights = self._replicas.master.model.named_parameters()
+            weights = self._replicas.master.named_parameters()
             written = [weight for name, weight in weights if name in self._written]
             self._world.broadcast(written, _first_process(result.rounds))
 

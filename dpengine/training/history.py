@@ -32,6 +32,11 @@ class History(Mapping[str, list[float]]):
     def steps(self, tag: str) -> list[int]:
         return self._series[tag][0].tolist()
 
+    def after(self, tag: str, count: int) -> tuple[list[int], list[float]]:
+        """The steps and the values that follow the tag's first `count`."""
+        steps, values = self._series[tag]
+        return steps[count:].tolist(), values[count:].tolist()
+
     def record(self, tag: str, step: int, value: float) -> None:
         if tag not in self._series:
             self._series[tag] = (array("q"), array("d"))

@@ -36,12 +36,30 @@ class HookList:
         for method in self._methods[event]:
             method(state)
 
+    def call_despite_errors(self, event: str, state: object) -> None:
+        """Raise the first error only when every hook has had its turn, for a checkpoint to hold."""
+        remaining = iter(self._methods[event])
+        try:
+            for method in remaining:
+                method(state)
+        except Exception as first:
+            for method in remaining:
+                try:
+                    method(state)
+                except Exception as error:
+                    first.add_note(f"After that, {method!r} failed too: {error!r}")
+            raise
+
+    def without_loading(self) -> list[str]:
+        """The hooks that save state which they can't take back."""
+        return [type(x).__name__ for _, x in self._stateful() if not hasattr(x, "load_state_dict")]
+
     def state_dict(self) -> dict[str, Any]:
         return {name: hook.state_dict() for name, hook in self._stateful()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, hook in self._stateful():
-            if name in state:
+            if name in state and hasattr(hook, "load_state_dict"):
                 hook.load_state_dict(state[name])
         self._unclaimed = state.keys() - dict(self._stateful()).keys() - {"Checkpoint.0"}
 

@@ -12,6 +12,7 @@ from dpengine.parallel.batch.move import detached, move
 from dpengine.parallel.batch.split import in_batch_order
 from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.functional.gather import gather
+from dpengine.parallel.replica import divergence
 from dpengine.training.data.loaders import shared_seed
 from dpengine.training.data.sharder import Rounds
 from dpengine.training.losses.meters import Meters
@@ -38,9 +39,13 @@ def evaluate(
                 runner.sync(step, rounds)
             for report in recovery.run(partial(score, seen), iter([rounds])):
                 meters.add(report)
+            if not seen:
+                busy = len(runner.world.own(rounds[0]))
             meters.flush()
             meters.metrics.update()
             seen += len(rounds[0])
+        if seen:
+            _warn_of_writes(runner, busy)
     if not seen:
         raise UsageError(
             "The evaluation loader gave no batches. Check its data set and drop_last, and that "
@@ -72,8 +77,20 @@ def predict(
             with evaluating(runner.replicas.master):
                 runner.sync(step, rounds)
                 results = recovery.run(partial(outputs, seen), iter([rounds]))
+                _warn_of_writes(runner, len(world.own(rounds[0])))
             seen += len(rounds[0])
             yield from results
+
+
+def _warn_of_writes(runner: ReplicaRunner, busy: int) -> None:
+    """If forward has written since the last `sync`, compare the first `busy` replicas."""
+    replicas = runner.replicas
+    replicas.check_clones()
+    if (written := replicas.written()) or not replicas.clones_are_current:
+        # A flag that is set in place may go with a weight that is set through `.data`.
+        flags = replicas.compare(busy, suspects=replicas.tensors if written else ())
+        if names := divergence.flagged(flags, runner.devices[0]):
+            runner.warn(divergence.describe(names))
 
 
 def _single_rounds(runner: ReplicaRunner, loader: Iterable[Any]) -> Iterator[Rounds]:

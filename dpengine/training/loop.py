@@ -9,6 +9,7 @@ from dpengine.errors import UsageError
 from dpengine.log import plural
 from dpengine.parallel.device import memory
 from dpengine.parallel.device.resolve import CPU
+from dpengine.parallel.replica.hazards import generators_in
 from dpengine.training.configuration import announce
 from dpengine.training.data.loaders import is_one_shot, length_of
 from dpengine.training.run import Run
@@ -62,6 +63,9 @@ class Fit:
         run.world.align(run.learner)
         run.optimization.prepare(self._total_steps)
         run.cursor.use(self._loader)
+        run.own_generators.use(generators_in((run.learner, run.step_function)))
+        run.runner.step_has_generators = bool(generators_in(run.step_function))
+        run.is_mid_update = False  # the user has chosen to go on
         # Switch to train mode only if the root is in eval mode. Single layers may be on purpose.
         if not run.learner.model.training:
             run.learner.train()
@@ -108,10 +112,10 @@ class Fit:
             if epoch_ended and not ran_dry and not state.interrupted:
                 run.cursor.end_epoch()
                 run.epoch += 1
-                run.hooks.call("on_epoch_end", state)
+                run.finish_event("on_epoch_end", state)
         state.ending = True
         if not ran_dry or run.step > first_step:  # what was learnt is saved before any error
-            run.hooks.call("on_fit_end", state)
+            run.finish_event("on_fit_end", state)
         if ran_dry:
             run.cursor.end_epoch()
             raise UsageError(
@@ -124,7 +128,7 @@ class Fit:
         run.runner.stopwatch.lap("hooks")
         try:
             return run.cursor.take(run.batches_per_step, run.epoch)
-        except RuntimeError:
+        except Exception:
             with run.world.together(), workers_may_be_signalled(run.world):
                 raise
         finally:
@@ -143,13 +147,23 @@ class Fit:
         options = StepOptions(
             (run.seed, run.step), state.wants_outputs, staged, self._prefetch, before_update
         )
-        run.train_step(batches, options)
-        run.runner.stopwatch.lap("optimizer")
+        drawn = run.own_generators.state_dict() if run.own_generators.generators else []
+        try:
+            run.train_step(batches, options)
+        except BaseException:
+            run.own_generators.restore(drawn)
+            raise
         run.cursor.advance()
         run.step += 1
         run.batches_taken += len(batches)
-        state.log_all("train", state.values)
-        run.hooks.call("on_step_end", state)
+        run.is_mid_update = False
+        try:
+            if not state.skipped:
+                run.optimization.step_schedulers()
+        finally:  # the weights have been updated, so the step counts whatever fails now
+            run.runner.stopwatch.lap("optimizer")
+            state.log_all("train", state.values)
+            run.finish_event("on_step_end", state)
         state.batches, state.outputs = [], []
 
     def _prefetch(self) -> None:
@@ -165,3 +179,4 @@ class Fit:
         state.skipped = not result.is_usable
         if result.is_usable:
             self._run.hooks.call("on_gradients", state)
+            self._run.is_mid_update = True

@@ -27,6 +27,7 @@ class Recovery:
         A `RetryStep` repeats the same call. After any error the master is as it was before.
         """
         rounds, tries, pieces = next(choices), 1, 1
+        self._runner.has_edited_a_batch = False
         while True:
             try:
                 with self._world.together():
@@ -47,6 +48,11 @@ class Recovery:
                 rounds, pieces, reason = smaller, pieces * 2, None
             finally:
                 self._replicas.commit()
+            if self._runner.has_edited_a_batch:
+                self._runner.warn(
+                    "A step that must be run again has edited its batch in place, so it will see "
+                    "the edited values. Later steps get copies. Avoid in-place edits of the batch."
+                )
             # Memory is freed after `except`, because the traceback held the activations.
             if reason is None:
                 memory.release(self._replicas.devices, collect=True)

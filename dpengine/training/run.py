@@ -6,15 +6,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
+import torch
+
 from dpengine.errors import UsageError
+from dpengine.log import warn
 from dpengine.parallel.threads.generators import Generators, States
 from dpengine.training import inference
 from dpengine.training.checkpoint import checkpoint_file
 from dpengine.training.data.cursor import DataCursor
 from dpengine.training.guards import guards_for
+from dpengine.training.guards.unsaved_state import UnsavedState
 from dpengine.training.history import History
 from dpengine.training.hook_list import HookList
 from dpengine.training.optim.optimization import Optimization
+from dpengine.training.own_generators import OwnGenerators
 from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step import TrainStep
 from dpengine.training.step_functions import LearnerStep, Step, on_model
@@ -28,7 +33,7 @@ class Run:
         optimization: Optimization,
         hooks: HookList,
         batches_per_step: int | None,
-        seed: int,
+        seed: int | None,
         cuda_graphs: bool,
     ) -> None:
         self.runner = runner
@@ -38,7 +43,8 @@ class Run:
         self.validation_step: Step | None = None
         self.stuck_after = 300.0
         """Seconds without progress before the watchdog speaks."""
-        guards = guards_for(runner, step_function, optimization)
+        self.unsaved = UnsavedState(runner)
+        guards = [*guards_for(runner, step_function, optimization), self.unsaved]
         self.train_step = TrainStep(runner, step_function, guards, optimization, cuda_graphs)
         self.cuda_graphs = cuda_graphs
         self.optimization = optimization
@@ -47,7 +53,8 @@ class Run:
         self.batches_per_step = batches_per_step or (
             1 if runner.sharder.split else self.world.width
         )
-        self.seed, self.identity = self.world.from_main(lambda: (seed, uuid.uuid4().hex))
+        own_seed = torch.initial_seed() if seed is None else int(seed)
+        self.seed, self.identity = self.world.from_main(lambda: (own_seed, uuid.uuid4().hex))
         self.directory: Path | None = None
         """Only in the process that writes."""
         self.step = 0
@@ -55,6 +62,10 @@ class Run:
         self.batches_taken = 0
         """By all processes, since the Engine was made."""
         self.is_stopping = False
+        self.is_mid_update = False
+        """From the optimizers' start until the step is counted. An error leaves it set."""
+        self.own_generators = OwnGenerators()
+        self._given_seed = seed
         self.history = History()
         self._generators = Generators(runner.devices)
         self.cursor = DataCursor(self._generators, self.world)
@@ -75,6 +86,12 @@ class Run:
                 self._holds_generators = False
                 self._paused_generators = self._generators.capture()
 
+    def finish_event(self, event: str, state: object) -> None:
+        """Call the hooks for something that has happened, and so must count even if one fails."""
+        # After an error in one of several processes, a hook could wait for the others in vain.
+        call = self.hooks.call_despite_errors if self.world.size == 1 else self.hooks.call
+        call(event, state)
+
     def evaluate(self, loader: Iterable[Any], step: Step | None) -> dict[str, Any]:
         # How often a run is validated must not change how it trains.
         with self._generators.borrowed(), self.world.together():
@@ -84,6 +101,11 @@ class Run:
             return inference.evaluate(self.runner, loader, own_step, self.seed)
 
     def snapshot(self) -> dict[str, Any]:
+        if self.is_mid_update:
+            raise UsageError(
+                "The run failed in the middle of an optimizer's update, so its weights may be half "
+                "updated. Continue from the last checkpoint, with resume=True."
+            )
         generators = (
             self._generators.capture() if self._holds_generators else self._paused_generators
         )
@@ -110,6 +132,12 @@ class Run:
                 raise UsageError(
                     f"The checkpoint doesn't fit this {name}. Build it as it was saved. {error}"
                 ) from error
+        if self._given_seed not in (None, contents["seed"]):
+            warn(
+                f"The run goes on with the checkpoint's seed, {contents['seed']}, and not with "
+                f"{self._given_seed}. For another seed, start a new run with dp.load_weights."
+            )
+        self.is_mid_update = False
         self.step, self.epoch, self.seed = contents["step"], contents["epoch"], contents["seed"]
         self.identity = contents["identity"]
         self._paused_generators = contents["generators"]
@@ -125,4 +153,6 @@ class Run:
             "hooks": self.hooks,
             "history": self.history,
             "data": self.cursor,
+            "own_generators": self.own_generators,
+            "unsaved": self.unsaved,
         }

@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import BinaryIO
 
 from dpengine.errors import UsageError
 
@@ -44,12 +46,23 @@ def locked(path: Path) -> Iterator[None]:
     if _locked.setdefault(key, ticket) is not ticket:
         raise in_use
     try:
-        with (path / ".lock").open("ab") as file:
+        with _opened(path / ".lock") as file:
             if not _try_lock(file.fileno()):
                 raise in_use
             yield
     finally:
         del _locked[key]
+
+
+def _opened(lock: Path) -> BinaryIO:
+    try:
+        TemporaryFile(dir=lock.parent).close()  # an old lock file proves nothing
+        return lock.open("ab")
+    except OSError as error:
+        raise UsageError(
+            f"The run folder {lock.parent} can't be written ({error.strerror}). Choose another, "
+            "and pass this one as resume= to continue its run."
+        ) from error
 
 
 def _try_lock(descriptor: int) -> bool:

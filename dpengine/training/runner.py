@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from dpengine import _torch_compat as compat
 from dpengine.errors import InexactWarning
 from dpengine.log import warn
 from dpengine.parallel.batch.containers import leaves
@@ -19,6 +18,7 @@ from dpengine.parallel.batchnorm.sync_policy import SyncPolicy
 from dpengine.parallel.batchnorm.synced import SyncedRound
 from dpengine.parallel.replica import hazards
 from dpengine.parallel.replica.replicas import Replicas
+from dpengine.parallel.replica.writes import VersionWatch
 from dpengine.parallel.threads.compiled import CompilePolicy
 from dpengine.parallel.threads.generators import derive_seed
 from dpengine.parallel.threads.serial import ObservedBehavior, RetryStep, SerialPolicy
@@ -83,6 +83,10 @@ class ReplicaRunner:
         self.stopwatch = Stopwatch()
         self.expects_replays = False
         """Whether the passes will replay graphs, which takes less time than waking a thread."""
+        self.step_has_generators = False
+        self.has_edited_a_batch = False
+        """Set when a step has edited the loader's own tensors, and not a copy."""
+        self._may_repeat = self.world.width > 1 or self.devices[0].type != "cpu"
         self._behavior: dict[str, ObservedBehavior] = defaultdict(ObservedBehavior)
         self._round: _Round
 
@@ -97,7 +101,9 @@ class ReplicaRunner:
         """Why the replicas must always run this step one at a time, if they must."""
         if self.is_compiled(step) and self.compile_policy.is_always_serial:
             return hazards.COMPILED
-        return self.replicas.hazard if self.world.width > 1 else None
+        if self.world.width == 1:
+            return None
+        return self.replicas.hazard or (hazards.OWN_GENERATOR if self.step_has_generators else None)
 
     def sync(self, step: LearnerStep, rounds: Rounds, may_skip: bool = False) -> None:
         """Bring the clones up to date. Lazy layers get their sizes from the shards."""
@@ -136,6 +142,8 @@ class ReplicaRunner:
                 "A forward hook can write to an object outside the model, and synced BatchNorm "
                 "interleaves the replicas. If the loss reads that object, move it into the model."
             )
+        if hazard == hazards.SHARED_WITH_BACKWARD and len(own) > 1 and torch.is_grad_enabled():
+            self.warn(hazards.CROSSED_HOOKS)
         if len(shards) > 1 and not behavior.has_run and not is_compiled:
             step = self.sync_bn.watching_for_unsynced(step)
         all_cores |= bool(hazard) and torch.is_grad_enabled()
@@ -199,6 +207,8 @@ class ReplicaRunner:
         choose = None
         if synced is not None:
             choose = synced.choose_with_others if in_every_process else synced.choose
+        if policy.observes:
+            jobs = [partial(policy.observed, job) for job in jobs]
         rendezvous = policy.begin_pass(len(jobs), choose)
         # Otherwise autograd would hand any backward to its own thread for the device.
         with torch.autograd.set_multithreading_enabled(False), self._round.compiling():
@@ -208,8 +218,8 @@ class ReplicaRunner:
         policy.end_pass(rendezvous)
         if synced and in_every_process:
             synced.choose_with_others({})  # join the collectives that others still need
-        if policy.raced:
-            raise RetryStep("the replicas began to draw from a random generator that they share")
+        if policy.race:
+            raise RetryStep(policy.race)
         if synced and (layer := synced.misordered):
             raise RetryStep(
                 f"replicas reached {layer} and other layers in different orders. Call those "
@@ -223,17 +233,17 @@ class ReplicaRunner:
     def _forward(self, round_: _Round, read_output: Callable[[Any, Shard], T], replica: int) -> T:
         device, shard, behavior = self.devices[replica], round_.shards[replica], round_.behavior
         staged = shard.staged() if shard.staged else None
-        batch, versions = move(shard.batch if staged is None else staged, device), []
-        if behavior.edits_batches or not behavior.has_run:  # the step may have to be repeated
-            batch = cloned(batch)
-            tensors = [x for x in leaves(batch) if isinstance(x, Tensor) and not x.is_inference()]
-            versions = [(tensor, compat.version(tensor)) for tensor in tensors]
+        batch = move(shard.batch if staged is None else staged, device)
+        if is_copied := behavior.edits_batches or not behavior.has_run:
+            batch = cloned(batch)  # the step may have to be repeated
+        watch = VersionWatch(leaves(batch)) if is_copied or self._may_repeat else None
         try:
             with self._autocast(device):
                 output = round_.step(self.replicas.modules[replica], batch)
         finally:
-            if versions and any(compat.version(x) != version for x, version in versions):
+            if watch and (edited := set(map(id, watch.written()))):
                 behavior.edits_batches = True
+                self.has_edited_a_batch |= not edited.isdisjoint(map(id, leaves(shard.batch)))
         return read_output(output, shard)
 
     def _backward(

@@ -25,7 +25,7 @@ def workers_may_be_signalled(world: World) -> Iterator[None]:
     """Around reading a loader, which fails if the signal has reached its workers too."""
     try:
         yield
-    except RuntimeError as error:
+    except Exception as error:
         if world.own_signal is None or isinstance(error, ProcessError):
             raise
         raise CutShort from None

@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from dpengine.errors import UsageError
+from dpengine.log import terminal
 from dpengine.training import inference
 from dpengine.training.checkpoint import checkpoint_file, store
 from dpengine.training.configuration import configuration_of
@@ -152,7 +153,7 @@ class State:
         with self._validated_weights():
             self.scores = self._run.evaluate(loader, step)
         self.log_all("val", self.scores)
-        self._run.hooks.call("on_evaluation", self)
+        self._run.finish_event("on_evaluation", self)
         return self.scores
 
     def validate(self, step: Step | None = None) -> bool:
@@ -161,7 +162,14 @@ class State:
             raise UsageError("There is nothing to validate. Pass a val_loader to fit.")
         loader = self._run.runner.sharder.loader(self.val_loader)
         # With disable=None, there is a bar only on a terminal.
-        bar = tqdm(loader, "validating", leave=False, delay=1, disable=not self.is_main or None)
+        bar = tqdm(
+            loader,
+            "validating",
+            file=terminal,
+            leave=False,
+            delay=1,
+            disable=not self.is_main or None,
+        )
         with bar, own_generators_kept(self.val_loader):  # the training loader may share one
             try:
                 self.evaluate(until_signal(bar, self.world), step)

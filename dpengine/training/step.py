@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from dpengine.parallel.device.transfer import read_lists
+from dpengine.parallel.replica.writes import is_periodic_check_due
 from dpengine.parallel.threads.serial import RetryStep
 from dpengine.training.data.sharder import Rounds
 from dpengine.training.forward_state import ForwardState
 from dpengine.training.graphs.graphed_step import GraphedStep
-from dpengine.training.guards.guard import Guard, is_periodic_check_due
+from dpengine.training.guards.guard import Guard
 from dpengine.training.losses.meters import Meters
 from dpengine.training.losses.report import read_training_output
 from dpengine.training.optim.norm import norm_of
@@ -66,9 +67,13 @@ class TrainStep:
         self._steps_made += 1
         if result.overflowed and self.loss_scale.back_off():
             result.faulty_replicas = []  # the scale was too large, which is routine
-        options.before_update(result)
+        try:
+            options.before_update(result)
+        except BaseException:
+            self._replicas.roll_back_committed()
+            raise
         if result.is_usable and self._optimization:
-            self._optimization.update()  # clip, optimizer, scheduler
+            self._optimization.update()  # clip, and step the optimizers
             self.loss_scale.after_update()
         return result
 
@@ -117,8 +122,8 @@ class TrainStep:
         """Copy the results to the host, in the step's one wait, and then run the guards."""
         weighting, meters = result.loss.weighting, result.meters
         wanted: list[Sequence[Any]] = [[norm_of(gradient)], weighting.unread(), meters.unread()]
+        self._replicas.check_clones()  # until the read, the host works while the devices are busy
         wanted += [guard.measure(result) for guard in self._guards]
-        self._replicas.check_clones()  # these two cost nothing while the devices are busy
         options.while_devices_work()
         (result.grad_norm,), counts, reported, *measured = read_lists(
             wanted, self._runner.devices[0]

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from dpengine.training.data.sharder import Rounds
 from dpengine.training.losses.meters import Meters
 from dpengine.training.losses.report import Report
@@ -27,8 +29,10 @@ class StepResult:
     """Those that are to blame for that."""
     overflowed: bool = False
     """Whether only the gradient was not finite."""
+    written: Sequence[Tensor] = ()
+    """The master's tensors that any replica has edited in place, apart from BatchNorm's."""
     diverged: list[str] = field(default_factory=list)
-    """The state that forward left different between replicas, if this step looked for it."""
+    """The state that forward left different between replicas."""
     written_weights: list[str] = field(default_factory=list)
     """The weights that forward wrote in any process, if this step looked for them."""
 

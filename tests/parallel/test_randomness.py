@@ -210,7 +210,7 @@ def test_a_hand_written_loop_that_begins_to_draw_is_warned_once():
     model = dp.DataParallel(nn.Dropout(0.0), ["cpu"] * 2)
     model(torch.ones(4))
     model.module.p = 0.5
-    with pytest.warns(dp.InexactWarning, match="take turns from now on"):
+    with pytest.warns(dp.InexactWarning, match="one at a time from now on"):
         model(torch.ones(4))
     model(torch.ones(4))
 

@@ -7,6 +7,7 @@ what is still queued at a kill is lost. Here every event is handed to the system
 import struct
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ class EventFile:
         self._path = folder / f"events.out.tfevents.{time.time():.6f}"
         self._first_step = first_step
         self._file: Any = None
-        self._has_failed = False
+        self._size, self._has_failed = 0, False
 
     def add_scalars(self, values: Mapping[str, float], step: int) -> None:
         event = Event(step=step)
@@ -37,24 +38,34 @@ class EventFile:
 
     def close(self) -> None:
         if self._file:
-            self._file.close()
+            with suppress(OSError):
+                self._file.close()
 
     def _write(self, event: Any) -> None:
-        if self._has_failed:
-            return
+        events = [event]
+        if not self._size:
+            # The second hides what an interrupted run logged after its last checkpoint.
+            start = Event(step=self._first_step, session_log=SessionLog(status=SessionLog.START))
+            events[:0] = [Event(file_version="brain.Event:2"), start]
+        data = b"".join(map(_record, events))
         try:
-            if self._file is None:
-                self._file = self._path.open("ab", buffering=0)
-                self._write(Event(file_version="brain.Event:2"))
-                # Hides what an interrupted run logged after its last checkpoint.
-                start = SessionLog(status=SessionLog.START)
-                self._write(Event(step=self._first_step, session_log=start))
-            event.wall_time = time.time()
-            data = event.SerializeToString()
-            self._file.write(_header(len(data)) + _checked(data))
+            self._file = self._file or self._path.open("ab", buffering=0)
+            if self._has_failed:  # readers would stop at the part of a record that it left
+                self._file.truncate(self._size)
+            rest = data
+            while rest:
+                rest = rest[self._file.write(rest) :]
+            self._size, self._has_failed = self._size + len(data), False
         except OSError as error:
+            if not self._has_failed:
+                warn(f"{self._path} can't be written ({error.strerror}). It will be tried again.")
             self._has_failed = True
-            warn(f"{self._path} can't be written ({error.strerror}). Training goes on without.")
+
+
+def _record(event: Any) -> bytes:
+    event.wall_time = time.time()
+    data = event.SerializeToString()
+    return _header(len(data)) + _checked(data)
 
 
 @lru_cache(maxsize=64)

@@ -12,6 +12,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 from torch import Tensor
 
 from dpengine.errors import UsageError
+from dpengine.training.optim.norm import stored_values
 
 _LARGEST = 1e30  # TensorBoard keeps float32
 _MOST_POINTS = 50_000
@@ -20,7 +21,7 @@ _MOST_POINTS = 50_000
 def histogram(tag: str, values: Any) -> Iterator[Any]:
     """Of the finite values; of those that a sparse tensor stores. Nothing if there are none."""
     values = torch.as_tensor(values).detach()
-    values = (values.coalesce().values() if values.is_sparse else values).cpu()
+    values = stored_values(values).cpu()
     values = (values.abs() if values.is_complex() else values).double().flatten()
     array = values[values.isfinite()].clamp(-_LARGEST, _LARGEST).numpy()
     if array.size:
@@ -75,7 +76,11 @@ def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{name}/")
         else:
-            yield f"{prefix}{name}", value if isinstance(value, int | float | None) else str(value)
+            # A number is stored as a float64, which would round a larger integer.
+            is_number = isinstance(value, float | None) or (
+                isinstance(value, int) and abs(value) <= 2**53
+            )
+            yield f"{prefix}{name}", value if is_number else str(value)
 
 
 def _as_bytes(values: Tensor) -> Tensor:

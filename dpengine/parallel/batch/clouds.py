@@ -1,7 +1,6 @@
 """Splitting and joining coordinate lists, whose first column numbers the clouds."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,13 +32,21 @@ def join(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(renumbered)
 
 
-def look_like_coordinates(array: Any) -> bool:
-    """Whether this has the form that sparse collate functions give: int32, clouds from 0 on."""
-    if not isinstance(array, Tensor) or array.dtype != torch.int32 or array.ndim != 2:
+def look_like_coordinates(array: Tensor) -> bool:
+    """Whether this has the form that collate functions give: clouds numbered from 0 on.
+
+    Other dtypes than int32 are common in other data, so they need several clouds, in order.
+    """
+    if array.ndim != 2 or len(array) < 2 or not 3 <= array.shape[1] <= 5:
         return False
-    if len(array) < 2 or not 3 <= array.shape[1] <= 5:
+    if array.dtype == torch.int32:
+        numbers = array[:, 0].cpu().unique().tolist()
+    elif array.dtype in (torch.int64, torch.float32, torch.float64):
+        numbers, points = array[:, 0].detach().cpu().unique_consecutive(return_counts=True)
+        if len(numbers := numbers.tolist()) < 2 or points.min() < 2:
+            return False
+    else:
         return False
-    numbers = array[:, 0].cpu().unique().tolist()
     return len(numbers) < len(array) and numbers == list(range(len(numbers)))
 
 

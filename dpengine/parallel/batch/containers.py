@@ -3,10 +3,20 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from types import SimpleNamespace
+from itertools import islice
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from torch import Tensor, nn
+
+from dpengine.errors import UsageError
 from dpengine.parallel.batch.registry import batch_type_of
+
+CONTAINS_ITSELF = (
+    "A batch or an output contains itself, or is nested hundreds of levels deep. Remove the "
+    "reference, or give its type to dp.register_batch_type."
+)
+_MOST_PARTS = 1000  # that are searched in an object of an unknown type
 
 
 def entries(value: Any) -> dict[Any, Any] | None:
@@ -71,7 +81,10 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     contents = entries(value)
     if contents is None:
         return function(value)
-    return rebuild(value, {key: map_leaves(function, item) for key, item in contents.items()})
+    try:
+        return rebuild(value, {key: map_leaves(function, item) for key, item in contents.items()})
+    except RecursionError:
+        raise UsageError(CONTAINS_ITSELF) from None
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -79,5 +92,21 @@ def leaves(value: Any) -> Iterator[Any]:
     if contents is None:
         yield value
     else:
-        for item in contents.values():
-            yield from leaves(item)
+        try:
+            for item in contents.values():
+                yield from leaves(item)
+        except RecursionError:
+            raise UsageError(CONTAINS_ITSELF) from None
+
+
+def tensors_held_by(value: Any) -> list[Tensor]:
+    """Those in the attributes of an object that is not a container."""
+    if isinstance(value, nn.Module | type | ModuleType):
+        return []
+    pending, seen = [value], {id(value)}
+    for each in islice(pending, _MOST_PARTS):
+        if not isinstance(each, Tensor | nn.Module | type | ModuleType):
+            contents = entries(each) or getattr(each, "__dict__", {})
+            pending += [x for x in contents.values() if id(x) not in seen]
+            seen.update(map(id, contents.values()))
+    return [each for each in pending if isinstance(each, Tensor)]

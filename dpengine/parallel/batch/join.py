@@ -1,6 +1,9 @@
 """`gather`: join the replicas' nested outputs on one device."""
 
-from collections.abc import Callable, Sequence
+import copy
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -8,20 +11,29 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
-from dpengine.errors import UsageError
+from dpengine import _torch_compat as compat
+from dpengine.errors import InexactWarning, UsageError
 from dpengine.parallel.batch import clouds
-from dpengine.parallel.batch.containers import entries, is_collated_text, path_to, rebuild
+from dpengine.parallel.batch.containers import (
+    entries,
+    is_collated_text,
+    path_to,
+    rebuild,
+    tensors_held_by,
+)
 from dpengine.parallel.batch.markers import Clouds, Marker, Samples, Shared
 from dpengine.parallel.batch.move import move
 from dpengine.parallel.batch.registry import batch_type_of
+from dpengine.parallel.batch.variants import in_class_of, splitting_of
 
 
 @dataclass(frozen=True)
 class Joiner:
     device: torch.device
     dim: int
-    hold_samples: Callable[[Sequence[list[Any]]], bool] = lambda lists: True
+    hold_samples: Callable[[Sequence[list[Any]], str], bool] = lambda lists, path: True
     """Whether these lists, one from each replica, hold samples and not fields."""
 
     def join(self, values: Sequence[Any], path: str = "output") -> Any:
@@ -31,7 +43,7 @@ class Joiner:
             return None
         if isinstance(first, Marker):
             return self._join_marked(first, [marker.value for marker in values], path)
-        if batch_type := batch_type_of(first):
+        if batch_type := splitting_of(first, self.dim):
             if batch_type.join is None:
                 raise UsageError(
                     f"{path} is a {type(first).__name__}, which dpengine can't join. Give "
@@ -39,12 +51,46 @@ class Joiner:
                 )
             return batch_type.join(self._moved(values))
         if isinstance(first, Tensor | np.ndarray):
-            return _join_arrays(self._moved(values), path, self.dim)
-        if is_collated_text(first) or (isinstance(first, list) and self.hold_samples(values)):
+            joined = _join_arrays(self._moved(values), path, self.dim)
+            return in_class_of(first, joined) if isinstance(first, Tensor) else joined
+        if is_collated_text(first) or (isinstance(first, list) and self.hold_samples(values, path)):
             return self._join_items(values)
         if entries(first) is not None:
             return self._join_fields(values, path)
+        return self._join_objects(values, path) if tensors_held_by(first) else self._moved(values)
+
+    def _join_objects(self, values: Sequence[Any], path: str) -> Any:
+        """Of a type that is unknown, and holds tensors."""
+        first = values[0]
+        if isinstance(first, Distribution) and _can_join(first, self.dim):
+            return self._join_distributions(values, path)
+        if isinstance(first, Iterable):  # torch's rule, which caches of keys and values rely on
+            with suppress(TypeError):
+                items = [
+                    self.join(each, f"{path}[{i}]")
+                    for i, each in enumerate(zip(*values, strict=True))
+                ]
+                return type(first)(iter(items))
+        warnings.warn(
+            f"{path} is a {type(first).__name__}, which dpengine can't join, so it becomes a list "
+            "with one for each replica. Return its tensors, or give dp.register_batch_type its "
+            "`join`. To ask for that list, return dp.Samples([value]).",
+            InexactWarning,
+            stacklevel=2,
+        )
         return self._moved(values)
+
+    def _join_distributions(self, parts: Sequence[Distribution], path: str) -> Distribution:
+        joined = copy.copy(parts[0])
+        for name, value in vars(parts[0]).items():
+            if not all(name in vars(part) for part in parts):  # a value that only some have cached
+                delattr(joined, name)
+            elif isinstance(value, Distribution) or (isinstance(value, Tensor) and value.ndim):
+                vars(joined)[name] = self.join([vars(x)[name] for x in parts], f"{path}.{name}")
+        if shape := list(joined.batch_shape):
+            shape[self.dim] = sum(part.batch_shape[self.dim] for part in parts)
+            compat.set_batch_shape(joined, shape)
+        return joined
 
     def _join_marked(self, marker: Marker, values: list[Any], path: str) -> Any:
         if isinstance(marker, Shared):
@@ -79,6 +125,22 @@ class Joiner:
 
     def _moved(self, values: Sequence[Any]) -> list[Any]:
         return [move(value, self.device) for value in values]
+
+
+def _can_join(distribution: Distribution, dim: int) -> bool:
+    """Whether each of its tensors has all the axes of its batch, and none is hidden elsewhere."""
+    shape = distribution.batch_shape
+
+    def fits(value: Any) -> bool:
+        if isinstance(value, Distribution):
+            return value.batch_shape[: len(shape)] == shape and _can_join(value, dim)
+        if isinstance(value, Tensor):
+            return not value.ndim or value.shape[: len(shape)] == shape
+        return not tensors_held_by(value)
+
+    if hasattr(type(distribution), "scale_tril"):  # a matrix that all share could pass for a batch
+        return False
+    return 0 <= dim < len(shape) and all(map(fits, vars(distribution).values()))
 
 
 def _require_alike(values: Sequence[Any], path: str) -> None:

@@ -1,5 +1,6 @@
 """Where each field of a batch keeps its samples."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,26 +9,44 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpengine.errors import UsageError
+from dpengine.errors import InexactWarning, UsageError
 from dpengine.parallel.batch import clouds
-from dpengine.parallel.batch.containers import entries, is_collated_text, path_to, rebuild
+from dpengine.parallel.batch.containers import (
+    CONTAINS_ITSELF,
+    entries,
+    is_collated_text,
+    path_to,
+    rebuild,
+    tensors_held_by,
+)
 from dpengine.parallel.batch.markers import Clouds, Fields, Proportional, Samples, Shared
-from dpengine.parallel.batch.registry import BatchType, batch_type_of
+from dpengine.parallel.batch.registry import BatchType
+from dpengine.parallel.batch.variants import in_class_of, splitting_of
 
 _Cut = Callable[[int, int], Any]
 """Gives samples `start` to `stop` of some part of a batch."""
 
 
 class Layout:
-    """How many `samples` a batch has, and how to `cut` out a range of them."""
+    """How many `samples` a batch has, and how to cut out a range of them."""
 
-    def __init__(self, batch: Any, dim: int) -> None:
+    def __init__(self) -> None:
         self._sizes: dict[str, int] = {}
         self._array_lengths: dict[str, int] = {}
         self.row_samples: dict[int, Tensor] = {}  # of the ragged fields, by number of rows
-        self._unmarked_coordinates: list[str] = []
-        self.cut = self._visit(Fields(batch) if type(batch) is list else batch, "batch", dim)
+        self._unmarked_coordinates: dict[str, torch.dtype] = {}
+        self._unknown: dict[str, Any] = {}
+
+    def read(self, batch: Any, dim: int) -> _Cut:
+        """The result is not kept here, because that cycle would keep the batch in memory."""
+        try:
+            cut = self._visit(Fields(batch) if type(batch) is list else batch, "batch", dim)
+        except RecursionError:
+            raise UsageError(CONTAINS_ITSELF) from None
+        self._question_coordinates()
         self.samples = self._count_samples()
+        self._question_unknown_objects(dim)
+        return cut
 
     def _visit(self, value: Any, path: str, dim: int) -> _Cut:
         if isinstance(value, Shared):
@@ -41,14 +60,14 @@ class Layout:
         if isinstance(value, Samples):
             if isinstance(value.value, list | tuple):
                 return self._visit_items(value.value, path)
-            if isinstance(value.value, Tensor):
+            if isinstance(value.value, Tensor) and not splitting_of(value.value, value.dim):
                 return self._visit_array(value.value, path, value.dim)
             return self._visit(value.value, path, value.dim)
-        if batch_type := batch_type_of(value):
+        if batch_type := splitting_of(value, dim):
             return self._visit_registered(value, path, batch_type)
         if isinstance(value, Tensor | np.ndarray) and value.ndim:
-            if clouds.look_like_coordinates(value):
-                self._unmarked_coordinates.append(path)
+            if isinstance(value, Tensor) and clouds.look_like_coordinates(value):
+                self._unmarked_coordinates[path] = value.dtype
             return self._visit_array(value, path, dim)
         if isinstance(value, list) or is_collated_text(value):
             return self._visit_items(value, path)
@@ -56,6 +75,7 @@ class Layout:
             return self._visit_fields(value, path, dim)
         if hasattr(value, "to") and not isinstance(value, Tensor):
             raise _cannot_split(value, path)
+        self._unknown[path] = value
         return lambda start, stop: value
 
     def _visit_fields(self, container: Any, path: str, dim: int) -> _Cut:
@@ -102,7 +122,7 @@ class Layout:
                 rows = clouds.rows_of(self.row_samples[length], start, stop)
                 return array[*before, rows if isinstance(array, Tensor) else rows.numpy()]
             part = array[*before, start:stop]
-            return _unshared(part) if isinstance(part, Tensor) else part
+            return in_class_of(array, _unshared(part)) if isinstance(part, Tensor) else part
 
         return cut
 
@@ -110,13 +130,30 @@ class Layout:
         first, last = (bound * tensor.shape[dim] // self.samples for bound in (start, stop))
         return _unshared(tensor.narrow(dim, first, last - first))
 
-    def _count_samples(self) -> int:
-        if self._unmarked_coordinates and not self.row_samples:
-            raise UsageError(
-                f"{self._unmarked_coordinates[0]} looks like point-cloud coordinates, and "
-                "splitting it by rows would cut a cloud in two. Wrap it in dp.Clouds(value), or "
-                "in dp.Samples(value) if each row is a sample."
+    def _question_coordinates(self) -> None:
+        for path, dtype in () if self.row_samples else self._unmarked_coordinates.items():
+            message = (
+                f"{path} looks like point-cloud coordinates, and splitting it by rows would cut a "
+                "cloud in two. Wrap it in dp.Clouds(value), or in dp.Samples(value) if each row "
+                "is a sample."
             )
+            if dtype == torch.int32:  # what sparse collate functions give, so there is little doubt
+                raise UsageError(message)
+            warnings.warn(message, InexactWarning, stacklevel=2)
+
+    def _question_unknown_objects(self, dim: int) -> None:
+        for path, value in self._unknown.items() if self.samples > 1 else ():
+            held = [] if isinstance(value, Tensor) else tensors_held_by(value)
+            if any(-x.ndim <= dim < x.ndim and x.size(dim) == self.samples for x in held):
+                warnings.warn(
+                    f"{path} is a {type(value).__name__} that seems to hold samples, but every "
+                    "device gets all of it. Give its type to dp.register_batch_type, or wrap it in "
+                    "dp.Shared(value) to say that this is right.",
+                    InexactWarning,
+                    stacklevel=2,
+                )
+
+    def _count_samples(self) -> int:
         sizes = {
             path: length
             for path, length in self._array_lengths.items()

@@ -30,7 +30,8 @@ def split(batch: Any, parts: int, dim: int = 0, as_chunks: bool = False) -> list
 
     `as_chunks` gives the sizes of `torch.chunk`: 2, 2, 1 and not 2, 1, 1, 1.
     """
-    layout = Layout(batch, dim)
+    layout = Layout()
+    cut = layout.read(batch, dim)
     samples, ragged = layout.samples, layout.row_samples.values()
     if not samples:
         return []
@@ -45,7 +46,7 @@ def split(batch: Any, parts: int, dim: int = 0, as_chunks: bool = False) -> list
     interleaved = [rows for rows in ragged if (rows.diff() < 0).any()]
     return [
         Shard(
-            layout.cut(start, stop),
+            cut(start, stop),
             stop - start,
             tuple(clouds.rows_of(rows, start, stop) for rows in interleaved),
         )

@@ -119,6 +119,13 @@ class SyncedRound:
 
     def _forward(self, place: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (here := current_member()) is None:
+            if self._layers[place].uses_batch_statistics:
+                warnings.warn(
+                    f"{self._layers[place].name} runs on a thread that the model started, so it "
+                    "can't be synced. Call it from the thread that calls forward.",
+                    InexactWarning,
+                    stacklevel=2,
+                )
             return forward(*args, **kwargs)
         with _Interception(partial(self._normalize, here, place)) as interception:
             output = forward(*args, **kwargs)

@@ -318,7 +318,7 @@ def _unshare(weights: Sequence[Tensor]) -> None:
     """
     seen = set()
     for weight in weights:
-        if (grad := weight.grad) is not None and not grad.is_sparse:
+        if (grad := weight.grad) is not None and grad.layout is torch.strided:
             storage = compat.storage_address(grad)
             if storage in seen or grad.is_conj():
                 weight.grad = grad.clone()

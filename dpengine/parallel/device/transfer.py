@@ -52,7 +52,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def sum_on(device: torch.device, addends: Sequence[Tensor]) -> Tensor | None:
     """A differentiable sum, which is sparse if all addends are. No addends give None."""
-    dense_first = sorted(addends, key=lambda addend: addend.is_sparse)
+    dense_first = sorted(addends, key=lambda addend: addend.layout != torch.strided)
     return reduce(torch.add, (to_device(x, device) for x in dense_first)) if addends else None
 
 

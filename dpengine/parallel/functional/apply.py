@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpengine.errors import InexactWarning, UsageError
+from dpengine.errors import AssertionUsageError, InexactWarning, UsageError
 from dpengine.parallel.batch.containers import leaves
 from dpengine.parallel.device.resolve import CPU, Device, resolve_device
+from dpengine.parallel.functional.keywords import with_torch_keywords
 from dpengine.parallel.functional.origin import module_of, origin_of
+from dpengine.parallel.replica.hazards import CROSSED_HOOKS, SHARED_WITH_BACKWARD
 from dpengine.parallel.threads.pool import ReplicaThreadPool
 from dpengine.parallel.threads.rendezvous import Rendezvous
 from dpengine.parallel.threads.serial import SerialPolicy, is_debugging
@@ -21,6 +23,7 @@ from dpengine.parallel.threads.serial import SerialPolicy, is_debugging
 _idle_pools: list[ReplicaThreadPool] = []
 
 
+@with_torch_keywords(modules="callables")
 def parallel_apply(
     callables: Sequence[Callable[..., Any]] | Callable[..., Any],
     inputs: Sequence[Any],
@@ -51,7 +54,7 @@ def parallel_apply(
     elif devices is None:
         devices = [None] * len(inputs)
     if len(kwargs_tup) != len(inputs) or len(inputs) > min(len(callables), len(devices)):
-        raise UsageError(
+        raise AssertionUsageError(
             f"parallel_apply got {len(inputs)} inputs for {len(callables)} callables, "
             f"{len(kwargs_tup)} sets of keyword arguments and {len(devices)} devices. Give one "
             "of each per input; scatter() makes one input per device."
@@ -82,15 +85,19 @@ def _run(
         return pool.run(jobs, places, Rendezvous(len(jobs), is_debugging()))
     origin, function = origin_of(module), jobs[0].func
     behavior = origin.behavior[module.training, getattr(function, "__code__", type(function))]
+    if origin.hazard == SHARED_WITH_BACKWARD and torch.is_grad_enabled():
+        warnings.warn(CROSSED_HOOKS, InexactWarning, stacklevel=4)
     policy = SerialPolicy(places, behavior, forced=origin.hazard is not None)
+    if policy.observes:
+        jobs = [partial(policy.observed, job) for job in jobs]
     results = pool.run(jobs, places, rendezvous := policy.begin_pass(len(jobs)))
     policy.end_pass(rendezvous)
-    if policy.raced:
+    if policy.race:
         warnings.warn(
-            "The replicas have begun to draw from a random generator that they share, so this one "
-            "call can't be repeated or recomputed exactly. They take turns from now on.",
+            f"In this call, {policy.race}. So it may be inexact, and can't be repeated exactly. "
+            "They run one at a time from now on.",
             InexactWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return results
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from dpengine.parallel.replica.divergence import Divergence
 from dpengine.parallel.replica.introspection import REFERENCES, parts
 from dpengine.parallel.threads.serial import ObservedBehavior
 
@@ -16,6 +17,12 @@ class Origin:
     def __init__(self) -> None:
         self.behavior: dict[object, ObservedBehavior] = defaultdict(ObservedBehavior)
         self.hazard: str | None = None
+        self.calls = 0
+        """Of `DataParallel`."""
+        self.divergence = Divergence()
+        self.reported: set[str] = set()
+        self.writes_weights = False
+        """Whether forward has been seen to write any, so that replicas must not share them."""
 
 
 _origins: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()

@@ -1,11 +1,12 @@
 """`replicate`: copies of a module whose gradients flow back to it."""
 
-from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from dpengine import _torch_compat as compat
 from dpengine.errors import UsageError
 from dpengine.parallel.batchnorm.layers import layers_of
 from dpengine.parallel.device import cuda
@@ -15,6 +16,7 @@ from dpengine.parallel.device.flat import Spec
 from dpengine.parallel.device.group import DeviceGroup
 from dpengine.parallel.device.resolve import Devices, resolve_devices
 from dpengine.parallel.device.transfer import sum_on
+from dpengine.parallel.functional.keywords import with_torch_keywords
 from dpengine.parallel.functional.origin import origin_of, set_origin
 from dpengine.parallel.replica.clone import ModuleClone
 from dpengine.parallel.replica.hazards import COMPILED, hazard_in, is_compiled
@@ -24,6 +26,7 @@ from dpengine.parallel.replica.tensor_copies import TensorCopies
 M = TypeVar("M", bound=nn.Module)
 
 
+@with_torch_keywords(network="module")
 def replicate(module: M, devices: Devices, detach: bool = False) -> list[M]:
     """One replica of `module` per device, with the weights that it has now.
 
@@ -35,25 +38,37 @@ def replicate(module: M, devices: Devices, detach: bool = False) -> list[M]:
     if not isinstance(module, nn.Module):
         raise UsageError(f"replicate needs a torch.nn.Module, not a {type(module).__name__}.")
     graph = ModuleGraph(module)
-    places = resolve_devices(devices)
-    copies = TensorCopies(graph, places, _is_weight_or_first)
-    group = DeviceGroup([*(tensor.device for tensor in graph.tensors[:1]), *places])
+    replicas, _ = linked_copies(graph, resolve_devices(devices), _is_weight_or_first, detach)
+    for layer in layers_of(replicas) if len(replicas) > 1 else []:
+        for copy in layer.copies if layer.asks_for_sync else []:
+            copy.register_forward_pre_hook(refuse_to_go_unsynced)
+    return replicas
+
+
+def linked_copies(
+    graph: ModuleGraph,
+    devices: Sequence[torch.device],
+    may_share: Callable[[Tensor, int], bool],
+    detach: bool = False,
+) -> tuple[list[Any], list[list[Tensor]]]:
+    """Replicas of the graph's model, and each one's copies of the graph's tensors."""
+    copies = TensorCopies(graph, devices, may_share)
+    group = DeviceGroup([*(tensor.device for tensor in graph.tensors[:1]), *devices])
     copies.refresh(group)
     rows = copies.rows
     if not detach and torch.is_grad_enabled():
         _link(graph.tensors, rows, group)
-    replicas = [cast(M, ModuleClone(graph, row).model) for row in rows]
-    origin = origin_of(module)
+    replicas = [ModuleClone(graph, row).model for row in rows]
+    origin = origin_of(graph.model)
     origin.hazard = COMPILED if is_compiled(graph) else hazard_in(graph)
-    for replica in replicas:
-        set_origin(replica.modules(), origin)
-    for layer in layers_of(replicas) if len(replicas) > 1 else []:
-        for copy in layer.copies if layer.asks_for_sync else []:
-            copy.register_forward_pre_hook(_refuse_to_go_unsynced)
-    return replicas
+    modules = [module for replica in replicas for module in replica.modules()]
+    set_origin(modules, origin)
+    for module in modules:
+        compat.keep_alive_for_backward_hooks(module)
+    return replicas, rows
 
 
-def _refuse_to_go_unsynced(layer: nn.Module, args: object) -> None:
+def refuse_to_go_unsynced(layer: nn.Module, args: object = ()) -> None:
     if layer.training:
         raise UsageError(
             "SyncBatchNorm can't be synced here, because its backward must run on every "

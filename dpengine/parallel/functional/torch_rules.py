@@ -9,21 +9,23 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from dpengine.errors import InexactWarning
 from dpengine.parallel.batch.containers import entries, is_collated_text, leaves, rebuild
 from dpengine.parallel.batch.markers import Fields, Marker, Proportional, Samples, Shared
 from dpengine.parallel.batch.registry import batch_type_of
 from dpengine.parallel.batch.split import Shard, split
+from dpengine.parallel.batch.variants import splitting_of
 
 
 def split_arguments(arguments: Any, parts: int, dim: int) -> list[Shard]:
     """Mark up the arguments as torch would treat them, and split by that."""
     if not any(map(_can_be_split, leaves(arguments))):
         return [Shard(arguments, 1)]
-    marked = _Marking(_count_samples(arguments, dim), parts, dim).mark(arguments)
+    marked = _Marking(*_count_samples(arguments, dim), parts, dim).mark(arguments)
     return split(marked, parts, dim, as_chunks=True) or [Shard(arguments, 0)]
 
 
-def hold_samples(shards: Sequence[Shard], dim: int, lists: Sequence[list[Any]]) -> bool:
+def hold_samples(shards: Sequence[Shard], dim: int, lists: Sequence[list[Any]], path: str) -> bool:
     """torch joins lists item by item, which is wrong where they have an item per sample."""
     if len({len(own) for own in lists}) > 1:
         return True
@@ -31,18 +33,29 @@ def hold_samples(shards: Sequence[Shard], dim: int, lists: Sequence[list[Any]]) 
         return False
     pairs = list(zip(lists, (int(shard.weight) for shard in shards), strict=True))
     fits = all(len(own) == samples for own, samples in pairs)
-    return fits and not all(_is_batched(own, samples, dim) for own, samples in pairs)
+    if fits and all(_is_batched(own, samples, dim) for own, samples in pairs):
+        warnings.warn(
+            f"{path} has as many items as each replica has samples, and so many rows in each item. "
+            "As in torch, the items are joined one by one. Return dp.Samples(value) if each item "
+            "is a sample, or a tuple or dp.Fields(value) to say that this is right.",
+            InexactWarning,
+            stacklevel=2,
+        )
+        return False
+    return fits
 
 
 @dataclass(frozen=True)
 class _Marking:
     samples: int | None
     """None where only lists of unequal tensors, or the user's markers, can tell."""
+    is_by_lists: bool
+    """Whether only the tensors inside lists have given that number."""
     parts: int
     dim: int
 
     def mark(self, value: Any) -> Any:
-        if isinstance(value, Marker) or batch_type_of(value):
+        if isinstance(value, Marker) or splitting_of(value, self.dim):
             return value
         if isinstance(value, Tensor):
             return Proportional(value, self.dim) if self._divides_alike(value) else value
@@ -63,7 +76,17 @@ class _Marking:
     def _holds_samples(self, items: Sequence[Any]) -> bool:
         if self.samples is None:
             return any(isinstance(leaf, Tensor) for leaf in leaves(items))
-        if len(items) != self.samples or _is_batched(items, self.samples, self.dim):
+        if _is_batched(items, self.samples, self.dim):
+            if self.dim == 0 and self._may_be_images(items):
+                warnings.warn(
+                    "A list holds tensors that look like single images. As in torch, each is cut "
+                    "along its first axis. Wrap it in dp.Samples(value) if each item is a sample, "
+                    "or in dp.Fields(value) to say that this is right.",
+                    InexactWarning,
+                    stacklevel=2,
+                )
+            return False
+        if len(items) != self.samples:
             return False
         if all(isinstance(item, Number) for item in items):
             if self.samples > 1:
@@ -76,17 +99,23 @@ class _Marking:
             return False
         return True
 
+    def _may_be_images(self, items: Sequence[Any]) -> bool:
+        has_channels = self.samples in (2, 3, 4) and (
+            self.is_by_lists or len(items) == self.samples
+        )
+        return has_channels and all(isinstance(x, Tensor) and x.ndim == 3 for x in items)
 
-def _count_samples(arguments: Any, dim: int) -> int | None:
+
+def _count_samples(arguments: Any, dim: int) -> tuple[int | None, bool]:
     for in_lists in (False, True):
         lengths = [n for n in _lengths(arguments, dim, in_lists) if n is not None]
         if lengths and (not in_lists or len(set(lengths)) == 1):
-            return lengths[0]
-    return None
+            return lengths[0], in_lists
+    return None, True
 
 
 def _lengths(value: Any, dim: int, in_lists: bool) -> Iterator[int | None]:
-    if (batch_type := batch_type_of(value)) and batch_type.size:
+    if (batch_type := splitting_of(value, dim)) and batch_type.size:
         yield batch_type.size(value)
     elif isinstance(value, Samples) and isinstance(value.value, list | tuple):
         yield len(value.value)
@@ -104,6 +133,8 @@ def _is_batched(items: Sequence[Any], samples: int, dim: int) -> bool:
 
 
 def _length(array: Any, dim: int) -> int | None:
+    if getattr(array, "is_nested", False):
+        return int(array.size(0))
     return array.shape[dim] if -array.ndim <= dim < array.ndim else None
 
 

@@ -45,7 +45,9 @@ class ModuleClone:
             if shell is not None:
                 self._copies[key] = shell
                 shells.append((shell, original))
-        for shell, original in shells:
+        # A key's hash needs its contents, so inner objects come first, and dicts and sets last.
+        shells.reverse()
+        for shell, original in sorted(shells, key=lambda x: isinstance(x[0], dict | set)):
             self._fill(shell, original)
         for shell, original in shells:
             if isinstance(original, nn.Module):

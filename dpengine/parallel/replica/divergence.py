@@ -1,34 +1,67 @@
 """Finding the state that forward left different from one replica to the next."""
 
-from collections.abc import Container, Iterator, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Container, Iterator, Mapping, Sequence
+from itertools import compress
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from dpengine import _torch_compat as compat
-from dpengine.parallel.device.transfer import as_bytes, to_device
+from dpengine.parallel.device.transfer import as_bytes, read, to_device
+from dpengine.parallel.replica.introspection import is_record
+
+K = TypeVar("K")
+
+_BUILT_IN = frozenset(vars(nn.Module()))
+_DEPTH, _MOST_ITEMS = 3, 1000  # of the containers that are searched
 
 
 class Divergence:
-    """Made before forward, to tell a model's lasting state from results that it merely keeps."""
+    """Compares the replicas' numbers and tensors by name, and remembers which it has compared."""
 
-    def __init__(self, master: nn.Module, exempt: Container[int] = ()) -> None:
-        """The buffers of modules whose ids are `exempt` are merged by other means."""
-        self._names = {name for name, _ in _state(master, exempt)}
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+        self._compared: set[str] = set()
 
-    def flags(self, replicas: Sequence[nn.Module]) -> dict[str, Tensor | bool]:
-        """By name, whether any replica differs from the first. Nothing waits for a device."""
-        first, *others = (dict(_state(replica)) for replica in replicas)
+    def note_state(self, master: nn.Module) -> None:
+        """Before forward, to tell the model's lasting state from results that it merely keeps."""
+        self._names = {name for name, x in state_of(master) if _is_lasting(x)}
+
+    def flags(
+        self,
+        replicas: Sequence[nn.Module],
+        exempt: Container[int] = (),
+        unwritten: Container[int] | None = None,
+    ) -> dict[str, Tensor | bool]:
+        """By name, whether any replica differs from the first. Nothing waits for a device.
+
+        The buffers of modules whose ids are `exempt` are merged by other means. Given the ids of
+        the `unwritten` tensors, it compares only the others, and each of those only once.
+        """
+        states = [dict(state_of(replica, exempt)) for replica in replicas]
         flags: dict[str, Tensor | bool] = {}
-        for name in filter(self._names.__contains__, first):
-            each = [differs(first[name], other.get(name)) for other in others]
+        for name in filter(self._names.__contains__, states[0]):
+            first, *others = values = [state.get(name) for state in states]
+            if not _is_lasting(first):
+                continue
+            if unwritten is not None and isinstance(first, Tensor):
+                if name in self._compared or all(id(x) in unwritten for x in values):
+                    continue
+                self._compared.add(name)
+            each = [differs(first, other) for other in others]
             on_device = [flag for flag in each if isinstance(flag, Tensor)]
             if any(flag is True for flag in each):
                 flags[name] = True
             elif on_device:
                 flags[name] = torch.stack(on_device).any()
         return flags
+
+
+def flagged(flags: Mapping[K, Tensor | bool], device: torch.device) -> list[K]:
+    """The keys of the flags that are set. It waits for the device if any flag is there."""
+    return list(compress(flags, read(list(flags.values()), device)))
 
 
 def differs(one: Any, other: Any, rounding: float = 100) -> Tensor | bool:
@@ -65,10 +98,26 @@ def describe(names: Sequence[str]) -> str:
     )
 
 
-def _state(model: nn.Module, exempt: Container[int] = ()) -> Iterator[tuple[str, Any]]:
+def state_of(model: nn.Module, exempt: Container[int] = ()) -> Iterator[tuple[str, Any]]:
+    """The numbers and tensors that a model holds, each with its name."""
     for path, module in model.named_modules():
         buffers = {} if id(module) in exempt else compat.own_buffers(module)
-        tables = (compat.own_parameters(module), buffers, vars(module))
-        for name, value in (item for table in tables for item in table.items()):
-            if isinstance(value, int | float) or (isinstance(value, Tensor) and value.is_leaf):
-                yield f"{path}.{name}".removeprefix("."), value
+        attributes = {name: x for name, x in vars(module).items() if name not in _BUILT_IN}
+        for table in (compat.own_parameters(module), buffers, attributes):
+            for name, value in table.items():
+                yield from _values_in(value, f"{path}.{name}".removeprefix("."), _DEPTH)
+
+
+def _is_lasting(value: Any) -> bool:
+    return not isinstance(value, Tensor) or value.is_leaf
+
+
+def _values_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, int | float | Tensor):
+        yield path, value
+    elif depth and isinstance(value, dict | list | tuple | deque) and len(value) <= _MOST_ITEMS:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _values_in(item, f"{path}[{key!r}]", depth - 1)
+    elif depth and is_record(type(value)) and not isinstance(value, nn.Module):
+        for name, item in getattr(value, "__dict__", {}).items():
+            yield from _values_in(item, f"{path}.{name}", depth - 1)

@@ -2,6 +2,7 @@
 
 import dis
 import random
+import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType
@@ -11,16 +12,24 @@ import numpy as np
 import torch
 from torch import nn
 from torch.jit import ScriptModule
+from torch.utils.data import Dataset
 
 from dpengine import _torch_compat as compat
-from dpengine.parallel.replica.introspection import COLLECTIONS, REFERENCES, is_record, parts
+from dpengine.parallel.replica.introspection import ATOMS, COLLECTIONS, REFERENCES, is_record, parts
 from dpengine.parallel.replica.module_graph import ModuleGraph
 
 COMPILED = "the model is compiled, and compiling is not thread-safe"
 SHARED_BY_HOOKS = "a forward hook can write to an object outside the model, which they would share"
-OWN_GENERATOR = "they share a random generator that the model holds"
+SHARED_WITH_BACKWARD = "forward and backward hooks share an object outside the model"
+OWN_GENERATOR = "they share a random generator that the model or the step holds"
 
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+CROSSED_HOOKS = (
+    "Forward and backward hooks share an object outside the model. All replicas run forward before "
+    "any runs backward, so a hook may get what another replica left. Keep that on the module."
+)
+
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_GLOBAL_GENERATORS = (torch.default_generator, *parts(random.random), *parts(np.random.rand))
 
 
 def is_compiled(graph: ModuleGraph) -> bool:
@@ -30,13 +39,40 @@ def is_compiled(graph: ModuleGraph) -> bool:
 
 def hazard_in(graph: ModuleGraph) -> str | None:
     """Why the replicas must always run one at a time, if they must."""
-    if any(isinstance(value, _GENERATORS) for value in graph.shared):
-        return OWN_GENERATOR
-    for module in _python_modules(graph):
-        for hook in compat.forward_hooks(module):
-            if _reaches_outside(hook, graph):
-                return SHARED_BY_HOOKS
-    return None
+    modules = _python_modules(graph)
+    if any(_reaches_outside(hook, graph) for x in modules for hook in compat.forward_hooks(x)):
+        backward = (hook for x in modules for hook in compat.backward_hooks(x))
+        is_in_both = any(_reaches_outside(hook, graph) for hook in backward)
+        return SHARED_WITH_BACKWARD if is_in_both else SHARED_BY_HOOKS
+    return OWN_GENERATOR if any(isinstance(x, GENERATORS) for x in graph.shared) else None
+
+
+def generators_in(root: object, in_data_sets: bool = False) -> list[Any]:
+    """The random generators that an object holds, or that a function can name.
+
+    They come in a fixed order, and without the global ones.
+    """
+    pending, seen = [root], {id(root), *map(id, _GLOBAL_GENERATORS)}
+    for value in pending:
+        held = [] if _is_large(value) else parts(value)
+        if in_data_sets and isinstance(value, Dataset):
+            held += getattr(value, "__dict__", {}).values()
+        if isinstance(value, FunctionType) and not _is_from_a_library(value):
+            held += _globals_of(value)
+        for part in held:
+            if type(part) not in ATOMS and id(part) not in seen:
+                seen.add(id(part))
+                pending.append(part)
+    return [value for value in pending if issubclass(type(value), GENERATORS)]
+
+
+def _is_large(value: Any) -> bool:
+    return issubclass(type(value), (*COLLECTIONS, tuple)) and len(value) > 1000
+
+
+def _is_from_a_library(function: FunctionType) -> bool:
+    package = (function.__module__ or "").partition(".")[0]
+    return package in ("torch", "numpy", "dpengine", *sys.stdlib_module_names)
 
 
 def _python_modules(graph: ModuleGraph) -> list[nn.Module]:
@@ -65,7 +101,9 @@ def _globals_of(function: FunctionType) -> Iterator[Any]:
     """The objects that it names, and the functions, apart from torch's."""
     for code in _codes(function.__code__):
         for value in map(function.__globals__.get, code.co_names):
-            is_own = isinstance(value, FunctionType) and not value.__module__.startswith("torch.")
+            is_own = isinstance(value, FunctionType) and not str(value.__module__).startswith(
+                "torch."
+            )
             if is_own or not callable(value):
                 yield value
 

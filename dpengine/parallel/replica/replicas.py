@@ -1,7 +1,7 @@
 """The long-lived replicas behind the Engine."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import compress
 from typing import Generic, TypeVar, cast
@@ -16,6 +16,7 @@ from dpengine.parallel.device.group import DeviceGroup
 from dpengine.parallel.device.reducer import Reducer
 from dpengine.parallel.fast_path import FastPath
 from dpengine.parallel.replica.clone import ModuleClone
+from dpengine.parallel.replica.divergence import Divergence
 from dpengine.parallel.replica.frozen import FrozenBucket
 from dpengine.parallel.replica.hazards import hazard_in, is_compiled
 from dpengine.parallel.replica.lazy import has_lazy_layers, materialize
@@ -23,6 +24,7 @@ from dpengine.parallel.replica.module_graph import ModuleGraph
 from dpengine.parallel.replica.rollback import Rollback
 from dpengine.parallel.replica.structure_guard import StructureGuard
 from dpengine.parallel.replica.tensor_copies import TensorCopies
+from dpengine.parallel.replica.writes import VersionWatch
 from dpengine.parallel.threads.pool import ReplicaThreadPool
 from dpengine.parallel.world import World
 
@@ -60,16 +62,23 @@ class Replicas(Generic[M]):
         self.is_compiled = False
         self.version = 0
         """It rises whenever the model's structure or settings have changed."""
+        self.clones_are_current = True
+        """After `check_clones`, whether forward has assigned to none of their attributes."""
+        self.rows: Sequence[Sequence[Tensor]] = []
+        """Each replica's copies of `tensors`."""
+        self.divergence = Divergence()
         self.clones_have_run = True
         """Clear it if no Python has used the clones since `sync`. That saves checking them."""
         self.frozen_buckets: Sequence[FrozenBucket] = []
         self._skipping = FastPath("Not sending unchanged frozen weights", "DPENGINE_SKIP_FROZEN")
         self._clones: Sequence[ModuleClone] = []
         self._clone_guards: list[StructureGuard] = []
-        self._clones_are_checked = self._clones_are_current = True
+        self._clones_are_checked = True
+        self._watch = VersionWatch(())
         self._copies: TensorCopies | None = None
         self._guard: StructureGuard | None = None
         self._reused_rollback: Rollback | None = None
+        self._rollback_is_stale = False
         self._rollbacks: list[Rollback] = []
         self._trainable: list[bool] | None = None
         self._written: dict[int, Tensor] | None = None
@@ -85,18 +94,42 @@ class Replicas(Generic[M]):
         self._rollbacks = []
         self.pool.wait()
         self.check_clones()
-        if not (self._clones_are_current and self._guard and self._guard.is_current()):
+        if not (self.clones_are_current and self._guard and self._guard.is_current()):
             # Training can't use tensors that an evaluation made in inference mode.
             with torch.inference_mode(False):
                 if not self._update_in_place():
                     self._rebuild(trial_calls)
-            self._clones_are_current, self.version = True, self.version + 1
+            self.clones_are_current, self.version = True, self.version + 1
             self.clones_have_run = True
+            if self._clones:
+                self.divergence.note_state(self.master)
         if self._clones and self._copies:
             if self.clones_have_run:
                 self._copies.find_moved()
             self._copies.refresh(self.group, self._can_watch_frozen(), may_skip)
             self._clones_are_checked, self.clones_have_run = False, True
+        self._watch.restart()
+
+    def written(self) -> list[Tensor]:
+        """The `tensors` that any replica has edited in place since `sync`, except BatchNorm's."""
+        if not (copies := set(map(id, self._watch.written()))):
+            return []
+        columns = zip(*self.rows, strict=True)
+        return [each[0] for each in columns if not copies.isdisjoint(map(id, each))]
+
+    def compare(
+        self, busy: int, exempt: Container[int] = (), suspects: Iterable[Tensor] | None = None
+    ) -> dict[str, Tensor | bool]:
+        """By name, whether the first `busy` replicas' state differs. Nothing waits for a device.
+
+        Given `suspects`, the other `tensors` are taken to be unwritten.
+        """
+        unwritten = None
+        if suspects is not None:
+            ids, columns = set(map(id, suspects)), zip(*self.rows, strict=True)
+            unwritten = {id(x) for each in columns if id(each[0]) not in ids for x in each}
+        flags = self.divergence.flags(self.modules[:busy], exempt, unwritten) if busy > 1 else {}
+        return {name.removeprefix("model."): flag for name, flag in flags.items()}
 
     def check_clones(self) -> None:
         """Notice whether running has changed the clones, for the next `sync` to undo.
@@ -104,7 +137,7 @@ class Replicas(Generic[M]):
         Done while the devices are still busy, this costs a step nothing.
         """
         if self.clones_have_run and not self._clones_are_checked:
-            self._clones_are_current &= all(guard.is_current() for guard in self._clone_guards)
+            self.clones_are_current &= all(guard.is_current() for guard in self._clone_guards)
             self._clones_are_checked = True
 
     def structure(self) -> StructureGuard:
@@ -114,12 +147,12 @@ class Replicas(Generic[M]):
 
     def save_for_rollback(self) -> None:
         """Copy the master's tensors that forward may write."""
-        if self._reused_rollback:
+        if self._reused_rollback and not self._rollback_is_stale:
             self._reused_rollback.save()
         else:
             written = self._written or {}
             own = [x for x in self.tensors if not isinstance(x, nn.Parameter) or id(x) in written]
-            self._reused_rollback = Rollback(own, self._guard)
+            self._reused_rollback, self._rollback_is_stale = Rollback(own, self._guard), False
         self._rollbacks = [self._reused_rollback]
 
     def also_save(self, tensors: Iterable[Tensor]) -> Rollback:
@@ -131,6 +164,11 @@ class Replicas(Generic[M]):
         """Put the master back as it was saved."""
         for rollback in self._rollbacks:
             rollback.restore(settings_too)
+
+    def roll_back_committed(self) -> None:
+        """After `commit` and before the update, put back what every step saves."""
+        if self._reused_rollback:
+            self._reused_rollback.restore(settings_too=True)
 
     def commit(self) -> None:
         """Keep the master as it is, and let go of this step's copies."""
@@ -149,9 +187,12 @@ class Replicas(Generic[M]):
         """
         known = (self._written or {}) | {id(weight): weight for weight in weights}
         if self._written is None or len(known) > len(self._written):
-            self._written, self._reused_rollback = known, None
+            self._written, self._rollback_is_stale = known, True
             if self.devices[0] in self.devices[1:]:
                 self._guard = None
+
+    def is_known_as_written(self, weight: Tensor) -> bool:
+        return id(weight) in (self._written or ())
 
     def shares(self, tensor: Tensor) -> bool:
         """Whether replicas on this tensor's device use its storage, and not a copy."""
@@ -199,6 +240,9 @@ class Replicas(Generic[M]):
         for rnn in self.rnns:
             if id(rnn) not in graph.private:
                 rnn.flatten_parameters()  # cuDNN wants them in one block
+        self.rows = [self.tensors, *self._copies.rows]
+        statistics = {id(x) for each in self.norms for own in each.copies for x in own.buffers()}
+        self._watch = VersionWatch(x for row in self.rows for x in row if id(x) not in statistics)
         self.buffer_holders = [x for x in self.master.modules() if compat.own_buffers(x)]
         self.hazard, self.is_compiled = hazard_in(graph), is_compiled(graph)
         self.frozen_buckets = self._copies.frozen_buckets
@@ -208,9 +252,8 @@ class Replicas(Generic[M]):
         self._guard = StructureGuard(graph.private.values())
 
     def _bind_gradients(self) -> None:
-        assert self._copies is not None
         trainable = [tensor.requires_grad for tensor in self.tensors]
-        for row in self._copies.rows:
+        for row in self.rows[1:]:
             for own, requires_grad in zip(row, trainable, strict=True):
                 if own.requires_grad != requires_grad:
                     own.requires_grad_(requires_grad)
@@ -218,8 +261,7 @@ class Replicas(Generic[M]):
             self._trainable = trainable
             # Frozen weights too, since a step may unfreeze them.
             may_train = [x.requires_grad or isinstance(x, nn.Parameter) for x in self.tensors]
-            rows = [self.tensors, *self._copies.rows]
-            self.reducer.bind([list(compress(row, may_train)) for row in rows])
+            self.reducer.bind([list(compress(row, may_train)) for row in self.rows])
 
 
 def _as_leaf(tensor: Tensor, original: Tensor) -> Tensor:

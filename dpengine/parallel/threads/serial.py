@@ -1,15 +1,19 @@
 """Whether replicas run side by side or one at a time, and which random numbers each draws."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
+from typing import Any, TypeVar
 
 import torch
 
+from dpengine.parallel.threads import switches
 from dpengine.parallel.threads.generators import Generators, States, same_states
 from dpengine.parallel.threads.rendezvous import Choice, Rendezvous, SoloRendezvous
 from dpengine.parallel.world import RaisedOnAllRanks
+
+T = TypeVar("T")
 
 RENDEZVOUS_TIMEOUT_SECONDS = 600.0
 
@@ -41,6 +45,8 @@ class ObservedBehavior:
         self.has_run = False
         self.draws = False
         """Whether it has drawn from a generator that replicas share."""
+        self.flips_switches = False
+        """Whether it has changed a setting that holds for the whole process."""
         self.edits_batches = False
 
 
@@ -48,7 +54,8 @@ class SerialPolicy:
     """Decides how the jobs of one round run, in its forward and then in its backward pass.
 
     The first time, they run one at a time, because libraries set things up in their first call.
-    They also do so from the moment that they have drawn from a generator that they share.
+    They also do so from the moment that they have drawn from a generator that they share, or have
+    flipped one of torch's process-wide switches.
 
     With `seeds`, shard i draws a stream of its own on whichever device it is, and the caller's
     generators are left as they were. For that, use it as a context manager.
@@ -63,7 +70,12 @@ class SerialPolicy:
         forced: bool = False,
     ) -> None:
         self._devices, self._behavior, self._seeds = devices, behavior, seeds
-        self._required = forced or behavior.draws or len(seeds) == 1 or is_debugging()
+        is_unsafe = forced or behavior.draws or behavior.flips_switches
+        self._required = is_unsafe or len(seeds) == 1 or is_debugging()
+        self.observes = len(devices) > 1 and not (behavior.has_run or forced)
+        """Whether each job should be run through `observed`."""
+        self._switches = switches.read() if len(devices) > 1 else None
+        self._paused_switches: dict[int, list[Any]] = {}
         self._is_serial = self._required or not behavior.has_run
         self._shared, self._own = _generators_of(tuple(devices))
         self._watching = len(devices) > 1 and not behavior.draws
@@ -71,8 +83,8 @@ class SerialPolicy:
         self._holder: int | None = None
         self._paused: dict[int, States] = {}
         self._borrowed: list[tuple[Generators, States]] = []
-        self.raced = False
-        """Whether jobs drew from a shared generator while they ran side by side."""
+        self.race: str | None = None
+        """What jobs did that they must not do side by side, if they did."""
 
     def __enter__(self) -> "SerialPolicy":
         for index, own in self._own.items():
@@ -82,8 +94,10 @@ class SerialPolicy:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        if self._holder is not None or self.raced or error_type:
+        if self._holder is not None or self.race or error_type:
             self._shared.restore(self._at_start)
+        if error_type and self._switches:
+            switches.restore(self._switches)
         for own, states in self._borrowed:
             own.restore(states)
 
@@ -97,27 +111,44 @@ class SerialPolicy:
             jobs, self._is_serial, self._hand_over, choose or min, may_go_parallel, timeout
         )
 
+    def observed(self, job: Callable[[], T]) -> T:
+        """Run a job, and notice the draws and the switches that it undoes before it ends."""
+        with switches.observed(self._inspect_switches, self._inspect):
+            return job()
+
     def end_pass(self, rendezvous: Rendezvous) -> None:
         """Learn from a pass that has succeeded."""
         if self._watching:
             self._inspect()
-            self.raced = self._behavior.draws and not rendezvous.is_serial
+            if self._behavior.draws and not rendezvous.is_serial:
+                self.race = "the replicas began to draw from a random generator that they share"
+        if self._switches and not rendezvous.is_serial:
+            self._inspect_switches()
+            if self._behavior.flips_switches:
+                switches.restore(self._switches)
+                self.race = "the replicas began to change a setting of torch's that they share"
         self._is_serial = rendezvous.is_serial
         self._behavior.has_run = True
 
     def _hand_over(self, index: int) -> None:
-        """Load the shared generators with this shard's stream."""
+        """Load the shared generators with this shard's stream, and give it its own switches."""
         if index == self._holder or index >= len(self._seeds):
             return
         if self._holder is not None:
             self._paused[self._holder] = self._inspect()
-        self._holder = index
+            if self._switches and self._behavior.flips_switches:
+                self._paused_switches[self._holder] = switches.read()
+                switches.restore(self._paused_switches.get(index, self._switches))
+        self._holder, self._expected = index, []  # `observed` must not take this for a draw
         if index in self._paused:
             self._shared.restore(self._paused[index])
         else:
             self._shared.seed(self._seeds[index])
         if self._watching:
             self._expected = self._shared.capture()
+
+    def _inspect_switches(self) -> None:
+        self._behavior.flips_switches |= switches.read() != self._switches
 
     def _inspect(self) -> States:
         states = self._shared.capture()

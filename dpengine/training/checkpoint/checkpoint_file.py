@@ -1,10 +1,12 @@
 """The checkpoint file: a versioned dict that `torch.load(weights_only=True)` reads."""
 
 import copy
+import io
 import shutil
 import zipfile
 from contextlib import suppress
 from pathlib import Path
+from pickle import PicklingError
 from typing import IO, Any
 
 import numpy as np
@@ -14,10 +16,11 @@ from torch import Tensor
 from dpengine import _torch_compat as compat
 from dpengine.atomic import replacing
 from dpengine.errors import UsageError
-from dpengine.parallel.batch.containers import entries, rebuild
+from dpengine.parallel.batch.containers import entries, map_leaves, rebuild
 
 FORMAT_VERSION = 1
 
+_ADVICE = "Keep state dicts to tensors, numbers, strings, lists and dicts"
 _CONSTANTS = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -40,7 +43,12 @@ def _copied(value: Any, copies: dict[object, Tensor]) -> Any:
     if (inner := entries(value)) is not None:
         return rebuild(value, {name: _copied(item, copies) for name, item in inner.items()})
     # A schedule written with numpy makes learning rates that a weights-only load refuses.
-    return value.item() if isinstance(value, np.generic) else copy.deepcopy(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    try:
+        return copy.deepcopy(value)
+    except TypeError:  # such as an open file, which saving will refuse with a better message
+        return value
 
 
 def write(path: Path, contents: Any) -> None:
@@ -48,12 +56,32 @@ def write(path: Path, contents: Any) -> None:
     with replacing(path, durable=True) as partial:
         with partial.open("wb") as file:
             _save(contents, file)
-        if unreadable := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
-            raise UsageError(
-                f"The checkpoint would hold {', '.join(unreadable)}, which can't be loaded "
-                "safely. Keep state dicts to tensors, numbers, strings, lists and dicts, or "
-                "allow the type with torch.serialization.add_safe_globals."
-            )
+        _require_safe(partial)
+
+
+def require_savable(contents: Any) -> None:
+    """Raise what `write` would, apart from errors of the disk. It leaves the large tensors out."""
+    file = io.BytesIO()
+    _save(map_leaves(lambda leaf: None if type(leaf) is Tensor else leaf, contents), file)
+    file.seek(0)
+    _require_safe(file)
+
+
+def savable_part(contents: dict[str, Any]) -> dict[str, Any]:
+    """Without the hooks', the loader's and the schedulers' state, where that can't be saved."""
+
+    def can_save(value: Any) -> bool:
+        with suppress(UsageError):
+            require_savable(value)
+            return True
+        return False
+
+    contents["hooks"] = {name: x for name, x in contents["hooks"].items() if can_save(x)}
+    if not can_save(contents["data"]):
+        contents["data"]["loader"]["state"] = None
+    if not can_save(contents["optimization"]["schedulers"]):
+        contents["optimization"]["schedulers"] = []
+    return contents
 
 
 def duplicate(source: Path, path: Path, link: bool = False) -> None:
@@ -96,6 +124,14 @@ def read(path: Path, name: str) -> dict[str, Any]:
     return contents
 
 
+def _require_safe(file: Path | IO[bytes]) -> None:
+    if unreadable := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+        raise UsageError(
+            f"The checkpoint would hold {', '.join(unreadable)}, which can't be loaded safely. "
+            f"{_ADVICE}, or allow the type with torch.serialization.add_safe_globals."
+        )
+
+
 def _identity(tensor: Tensor) -> object:
     if tensor.layout != torch.strided:
         return id(tensor)
@@ -119,3 +155,5 @@ def _save(contents: Any, file: IO[bytes]) -> None:
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         raise
+    except (PicklingError, TypeError, AttributeError) as error:
+        raise UsageError(f"The checkpoint can't be saved ({error}). {_ADVICE}.") from error

@@ -6,7 +6,6 @@ import tempfile
 import uuid
 from collections.abc import Callable, Collection
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +15,8 @@ from dpengine.training.checkpoint import checkpoint_file
 
 FOLDER = "checkpoints"
 LAST, BEST = "last.pt", "best.pt"
+RANK = "rank"
+"""In a checkpoint, the name of the score that is watched, and a number that is lower if better."""
 
 _NUMBERED = re.compile(r"(step|keep)-(\d+)\.pt")
 # Here an object appears only once it is whole, and there are no folders to make.
@@ -100,14 +101,24 @@ class CheckpointStore:
             self.files.get_file(f"{self.path}/{name}", str(path := Path(folder, "checkpoint.pt")))
             return checkpoint_file.read(path, f"{self}/{name}")
 
+    def read_best(self) -> dict[str, Any] | None:
+        """None if there is none, or if it is damaged."""
+        try:
+            return self.read(BEST) if BEST in self.names() else None
+        except checkpoint_file.DamagedError:
+            warn(f"Damaged: {self}/{BEST}. It will be replaced.")
+            return None
+
     def prune(self, step: int, keep: int) -> None:
         for name in expired(self.names(), step, keep):
             self.files.rm_file(f"{self.path}/{name}")
 
-    def set_aside_after(self, step: int) -> str | None:
+    def set_aside_after(self, step: int, with_last: bool = False) -> str | None:
         """Move later checkpoints to a new folder, since a rewound run would overwrite them."""
         if not (later := [name for name in self.names() if step_of(name) > step]):
             return None
+        if with_last and LAST in self.names():
+            later.insert(0, LAST)
         self.make_folder(aside := f"superseded-at-{step}-{uuid.uuid4().hex[:8]}")
         for name in later:
             self.move(name, f"{aside}/{name}")
@@ -173,8 +184,18 @@ def read_newest(stores: Collection[CheckpointStore]) -> dict[str, Any] | None:
 
 
 def read_best(stores: Collection[CheckpointStore]) -> dict[str, Any] | None:
-    best = (store.read(BEST) for store in stores if BEST in store.names())
-    return max(best, key=itemgetter("step"), default=None)
+    best = None
+    for contents in filter(None, (store.read_best() for store in stores)):
+        best = contents if best is None or is_better(contents, best) else best
+    return best
+
+
+def is_better(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Of two best.pt. After a rewind, the better one may be from the earlier step."""
+    (name, rank), (other_name, other_rank) = (x.get(RANK, (None, 0)) for x in (one, other))
+    if name is None or name != other_name:
+        return bool(one["step"] > other["step"])
+    return bool(rank < other_rank)
 
 
 def read_from(source: Any) -> dict[str, Any]:

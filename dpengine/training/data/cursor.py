@@ -1,16 +1,17 @@
 """The run's place in its training data."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
+from dpengine import _torch_compat as compat
 from dpengine.log import logger, plural, warn
-from dpengine.parallel.threads.generators import Generators, States
+from dpengine.parallel.threads.generators import Generators, States, same_states
 from dpengine.parallel.world import World
 from dpengine.training.data import loaders
 from dpengine.training.data.prefetch import Prefetched
+from dpengine.training.signals import CutShort
 
 _Group = tuple[list[Any], bool]
 """A step's batches, and whether they end the epoch."""
@@ -51,11 +52,16 @@ class DataCursor:
             return [], True
         if self._taken is None:
             self._loader_matches_position = False
-            if self._batches is None and not self._ahead:
-                self._batches = self._open(epoch)
             self._before_taking = self.rewound(self._generators.capture())
-            ahead, self._ahead = self._ahead, None
-            self._taken = ahead.result() if ahead else self._read(self.position, count)
+            try:
+                if self._batches is None and not self._ahead:
+                    self._batches = self._open(epoch)
+                    self._before_taking = self._generators.capture()
+                ahead, self._ahead = self._ahead, None
+                self._taken = ahead.result() if ahead else self._read(self.position, count)
+            except BaseException:
+                self._generators.restore(self._before_taking)  # these batches will be loaded again
+                raise
         return self._taken
 
     def read_ahead(self, count: int) -> list[Any]:
@@ -91,7 +97,7 @@ class DataCursor:
             "state": self._loader.state_dict() if has_state else None,
             "shufflers": self._shufflers(),
             "length": loaders.length_of(self._loader),
-            "last_used": loaders.fingerprint(self._last_used),
+            "last_used": loaders.fingerprint(self._last_used) if self._last_used else None,
         }
         place = {"position": self.position, "exhausted": self._exhausted}
         return {**place, "at_epoch_start": self._at_epoch_start, "loader": loader}
@@ -117,7 +123,12 @@ class DataCursor:
         self._batches = self._taken = self._ahead = None
 
     def _open(self, epoch: int) -> Iterator[Any]:
-        loader, resumed, self._resumed = self._loader, self._resumed, None
+        batches = self._open_at_position(epoch)
+        self._resumed = None  # only now, because a signal may end the passing over
+        return batches
+
+    def _open_at_position(self, epoch: int) -> Iterator[Any]:
+        loader, resumed = self._loader, self._resumed
         loaders.set_epoch(loader, epoch)
         has_state = bool(resumed and resumed["state"] is not None and loaders.is_stateful(loader))
         if resumed:
@@ -132,7 +143,7 @@ class DataCursor:
         with self._generators.borrowed():
             batches = iter(loader) if has_state else self._replay(self._at_epoch_start)
         prints = {resumed["last_used"], loaders.fingerprint(self._last_used)} if resumed else set()
-        if not has_state and len(prints - {None}) > 1:
+        if not has_state and self._last_used and len(prints - {None}) > 1:
             warn(
                 "The run does not continue exactly as it would have: the loader gives other "
                 "batches than it did. If it keeps random state of its own, give it a state_dict."
@@ -159,14 +170,23 @@ class DataCursor:
             self._set_shufflers(resumed["shufflers"])
 
     def _replay(self, start: dict[str, Any]) -> Iterator[Any]:
-        """Shuffle as the epoch did, and load what it has used, since that draws numbers too."""
-        if self.position > 100:
+        """Shuffle as the epoch did, and pass over the batches that it has used."""
+        self._set_random_state(start)
+        batches: Iterator[Any] = iter(self._loader)
+        skipped = max(0, self.position - 1) if loaders.can_skip_loading(self._loader) else 0
+        if skipped:
+            compat.skip_indices(batches, skipped)
+        elif self.position > 100:
             logger.info(
                 f"Passing over the {plural(self.position, 'batch', 'es')} that this epoch has used"
             )
-        self._set_random_state(start)
-        batches: Iterator[Any] = iter(self._loader)
-        self._last_used = list(deque(islice(batches, self.position), maxlen=1))
+        before, self._last_used = self._generators.capture(), []
+        for batch in islice(batches, self.position - skipped):
+            if self._world.own_signal:
+                raise CutShort
+            self._last_used = [batch]
+        if skipped and not same_states(before, self._generators.capture()):
+            self._last_used = []  # it was augmented from another state, so it can't be compared
         return batches
 
     def _random_state(self) -> dict[str, Any]:

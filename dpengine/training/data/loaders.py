@@ -8,11 +8,26 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor
-from torch.utils.data import Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from dpengine.errors import UsageError, require_positive
 from dpengine.parallel.batch.containers import leaves
+from dpengine.parallel.replica.hazards import generators_in
 from dpengine.parallel.world import Owned, World
+
+# Each makes all its draws from the global generator before its first index.
+_PLAIN_SAMPLERS = {BatchSampler, DistributedSampler, RandomSampler, SequentialSampler}
+_PLAIN_SAMPLERS |= {SubsetRandomSampler, WeightedRandomSampler}
 
 
 class Wrapper:
@@ -127,6 +142,19 @@ def runs_ahead(loader: Any) -> bool:
     if isinstance(loader, Wrapper):
         return not loader.is_own and runs_ahead(loader.loader)
     return bool(getattr(loader, "num_workers", 0)) and not is_stateful(loader)
+
+
+def can_skip_loading(loader: Any) -> bool:
+    """Whether its later batches are the same if the earlier ones were never loaded.
+
+    Loading may draw from the global generators, because a checkpoint restores those. But it can't
+    restore a worker's or a data set's own, and a custom sampler may draw between two batches.
+    """
+    if type(loader) is not DataLoader or loader.num_workers:
+        return False
+    samplers = {type(part) for part in _with_samplers(loader)} - {DataLoader, type(None)}
+    is_plain = samplers <= _PLAIN_SAMPLERS and not isinstance(loader.dataset, IterableDataset)
+    return is_plain and not generators_in((loader.dataset, loader.collate_fn), in_data_sets=True)
 
 
 def start_persistent_workers(loader: Any) -> None:

@@ -25,7 +25,9 @@ def guards_for(
         NoGradient(runner),
         StrayParameters(runner, optimization),
         NonFinite(runner),
-        DivergedState(runner, step),
         WrittenWeights(runner),
     ]
-    return checks if quiet else [*checks, InexactStep(runner), SerialReplicas(runner, step)]
+    if len(runner.devices) > 1:
+        checks.append(DivergedState(runner, step))
+        checks += [] if quiet else [SerialReplicas(runner, step)]
+    return checks if quiet else [*checks, InexactStep(runner)]

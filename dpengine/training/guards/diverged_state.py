@@ -1,67 +1,84 @@
-"""Periodic check that forward left the same state on every replica."""
+"""Checks that forward left the same state on every replica."""
 
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, filterfalse
 from typing import Any
 
 from torch import Tensor, nn
 
-from dpengine.parallel.replica.divergence import Divergence, differs
+from dpengine.parallel.device.flat import can_flatten
+from dpengine.parallel.replica.divergence import differs, flagged
+from dpengine.parallel.replica.writes import fingerprint, is_periodic_check_due
 from dpengine.training.forward_state import merged_norms
-from dpengine.training.guards.guard import Guard, is_periodic_check_due
-from dpengine.training.optim.norm import norm_of
+from dpengine.training.guards.guard import Guard
 from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step_functions import LearnerStep
 from dpengine.training.step_types import StepResult
 
 
 class DivergedState(Guard):
-    """Names the state that differs. It also finds the weights that forward writes."""
+    """Names the state that differs. It must come after `WrittenWeights`.
+
+    The periodic check compares everything. Other steps compare what they notice: an assignment, a
+    weight's first edit, or buffers whose fingerprints differ between the replicas.
+    """
 
     def __init__(self, runner: ReplicaRunner, step: LearnerStep) -> None:
         super().__init__(runner)
-        self._step = step
-        self._has_shared_weights = runner.devices[0] in runner.devices[1:]
-        self._state: Divergence | None = None
-        self._saved_weights: list[tuple[Tensor, Tensor]] = []
-        self._names: list[str] = []
+        self._step, self._version = step, -1
+        self._differing: set[int] = set()  # the ids of buffers that need no more watching
 
     def before_forward(self, number: int) -> None:
-        self._state, self._saved_weights = None, []
-        if self._world.width > 1 and is_periodic_check_due(number):
-            merged = {id(layer.master) for layer in merged_norms(self._runner, self._step)}
-            self._state = Divergence(self._replicas.master.model, merged)
-            # Replicas that share weights, or are in other processes, can't be compared afterwards.
-            if self._has_shared_weights or self._world.size > 1:
-                weights = [x for x in self._replicas.tensors if isinstance(x, nn.Parameter)]
-                self._saved_weights = list(self._replicas.also_save(weights))
+        self._is_due = is_periodic_check_due(number)
+        if self._version != self._replicas.version:
+            self._version = self._replicas.version
+            self._merged = {id(x.master) for x in merged_norms(self._runner, self._step)}
+            self._buffers = self._buffers_to_watch()
 
     def measure(self, result: StepResult) -> Sequence[Any]:
-        if not self._state:
-            return ()
-        busy = min(len(self._world.own(shards)) for shards in result.rounds)
-        models = [replica.model for replica in self._replicas.modules[:busy]]
-        flags = self._state.flags(models) if busy > 1 else {}
-        self._names = list(flags)
-        return [*flags.values(), *(differs(*pair, rounding=0) for pair in self._saved_weights)]
+        replicas, self._flags = self._replicas, {}
+        self._busy = min(len(self._world.own(shards)) for shards in result.rounds)
+        weights = [x for x in result.written if isinstance(x, nn.Parameter)]
+        suspects = list(filterfalse(replicas.is_known_as_written, weights))
+        if self._is_due or suspects or not replicas.clones_are_current:
+            self._flags = replicas.compare(
+                self._busy, self._merged, None if self._is_due else suspects
+            )
+        if not (self._buffers and replicas.clones_have_run and self._busy > 1):
+            return list(self._flags.values())
+        first, *others = map(
+            fingerprint, zip(*(x[: self._busy] for x in self._buffers), strict=True)
+        )
+        return [*self._flags.values(), *(differs(first, other) for other in others)]
 
     def check(self, result: StepResult, measured: Sequence[Any]) -> None:
-        saved, self._saved_weights = self._saved_weights, []
-        if not self._state or not result.is_finite:
+        if not result.is_finite:
             return
-        written = {
-            id(weight): weight for weight, _ in compress(saved, measured[len(self._names) :])
-        }
-        weights = dict(self._replicas.master.model.named_parameters())
-        names = [name for name, weight in weights.items() if id(weight) in written]
-        raced = [x for x in names if self._has_shared_weights and self._replicas.shares(weights[x])]
-        self._replicas.mark_as_written(written.values())
-        result.diverged = [*compress(self._names, measured), *raced]
-        if self._world.sums_gradients:
-            result.written_weights = sorted(
-                set[str]().union(*self._world.exchange("auditing", names))
-            )
-            norms = [float(norm_of([weights[name].detach()])) for name in result.written_weights]
-            everyones = self._world.exchange("comparing written weights", norms)
-            for name, *each in zip(result.written_weights, *everyones, strict=True):
-                result.diverged += [name] * (len(set(each)) > 1)
+        names = list(compress(self._flags, measured))
+        if any(measured[len(self._flags) :]):
+            names += self._compare_buffers()
+        result.diverged = list(dict.fromkeys([*names, *result.diverged]))
+
+    def _compare_buffers(self) -> list[str]:
+        """This waits for the devices again, but only once for each buffer."""
+        home, flags = self._runner.devices[0], {}
+        for place, (first, *others) in enumerate(self._buffers):
+            for replica, other in enumerate(others[: self._busy - 1]):
+                flags[place, replica] = differs(first, other, rounding=0)
+        places = {place for place, _ in flagged(flags, home)}
+        self._differing |= {id(self._buffers[place][0]) for place in places}
+        self._buffers = self._buffers_to_watch()
+        return flagged(self._replicas.compare(self._busy, self._merged), home)
+
+    def _buffers_to_watch(self) -> list[tuple[Tensor, ...]]:
+        """Each replica's copies of the dense tensors that are neither weights nor BatchNorm's."""
+        replicas, home = self._replicas, self._runner.devices[0]
+        others = self._differing | {id(x) for y in replicas.norms for x in y.master.buffers()}
+        return [
+            copies
+            for copies in zip(*replicas.rows, strict=True)
+            if not (isinstance(x := copies[0], nn.Parameter) or id(x) in others)
+            and x.is_leaf
+            and x.device == home
+            and can_flatten(x)
+        ]

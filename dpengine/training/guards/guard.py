@@ -27,8 +27,3 @@ class Guard:
 
     def check(self, result: StepResult, measured: Sequence[Any]) -> None:
         """Before the update, with what `measure` returned, now on the host."""
-
-
-def is_periodic_check_due(number: int) -> bool:
-    """Steps 1, 2, 4, 8 and so on, then every 256th: for checks that are too slow for each step."""
-    return number.bit_count() == 1 or number % 256 == 0

@@ -11,6 +11,7 @@ from dpengine.training.step_functions import LearnerStep
 from dpengine.training.step_types import StepResult
 
 _SHARED_GENERATOR = "they draw from a random generator that they share"
+_SWITCH = "the step changes a setting of torch's that holds for the whole process"
 _ONE_ROUND = "For the exact gradient, use one batch per device a step."
 
 
@@ -27,12 +28,13 @@ class SerialReplicas(Guard):
     def __init__(self, runner: ReplicaRunner, step: LearnerStep) -> None:
         super().__init__(runner)
         self._step = step
-        self._may_say = len(runner.devices) > 1
+        self._may_say = True
 
     def check(self, result: StepResult, measured: Sequence[Any]) -> None:
         if self._may_say:
-            draws = self._runner.behavior("training").draws
-            if reason := self._runner.hazard(self._step) or (draws and _SHARED_GENERATOR):
+            behavior = self._runner.behavior("training")
+            seen = (behavior.draws and _SHARED_GENERATOR) or (behavior.flips_switches and _SWITCH)
+            if reason := self._runner.hazard(self._step) or seen:
                 self._may_say = False
                 logger.info(f"The replicas run one at a time: {reason}")
 

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from dpengine.errors import UsageError
-from dpengine.training.guards.guard import Guard, is_periodic_check_due
+from dpengine.parallel.replica.writes import is_periodic_check_due
+from dpengine.training.guards.guard import Guard
 from dpengine.training.optim.optimization import Optimization
 from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step_types import StepResult

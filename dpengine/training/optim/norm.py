@@ -19,7 +19,7 @@ def norm_of(tensors: Iterable[Tensor]) -> Tensor | float:
     small: list[Tensor] = []
     others: list[Tensor] = []
     for tensor in tensors:
-        values = stored_values(tensor) if tensor.is_sparse else tensor
+        values = tensor if tensor.layout is torch.strided else stored_values(tensor)
         (small if values.is_cpu and values.numel() <= _SMALL else others).append(values)
     if small:  # on the CPU, each norm has a fixed cost, which joining the small tensors saves
         others.append(compat.flatten_dense_tensors(small) if small[1:] else small[0])
@@ -29,4 +29,7 @@ def norm_of(tensors: Iterable[Tensor]) -> Tensor | float:
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
+    """All but those that a sparse layout leaves out."""
+    if tensor.layout is torch.strided:
+        return tensor
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -11,14 +12,18 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from dpengine import _torch_compat as compat
 from dpengine.errors import UsageError
-from dpengine.log import logger
+from dpengine.log import logger, warn
 from dpengine.parallel.batch.containers import leaves
 from dpengine.parallel.batch.move import move
 from dpengine.parallel.device.flat import can_flatten
+from dpengine.training.optim import scheduler_state
 from dpengine.training.optim.norm import norm_of
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 Schedulers = LRScheduler | Sequence[LRScheduler] | Callable[[Optimizer, int], LRScheduler] | None
+
+# These repeat the rate, count steps, or depend on the device.
+_NOT_SETTINGS = ("initial_lr", "base_lrs", "last_epoch", "fused", "foreach", "capturable")
 
 
 class Optimization:
@@ -41,6 +46,9 @@ class Optimization:
         self._scheduled_steps: int | None = None
         self._unscheduled_rates: list[Any] = []
         self._loaded: dict[str, Any] | None = None
+        self._settings: dict[str, Any] = {}
+        """The optimizers' and schedulers' settings with which the run began, by name."""
+        self._overruled: dict[str, Any] = {}
 
     def move_to(self, device: torch.device) -> None:
         """Move the model, and with it the state that optimizers keep beside its parameters."""
@@ -60,6 +68,7 @@ class Optimization:
         self._require_own_parameters()
         if self._make_scheduler and not self._unscheduled_rates:
             self._unscheduled_rates = [_copied(group["lr"]) for group in self._groups()]
+        self._settings = self._settings or self._present_settings()
         self._apply_loaded()
         is_same_schedule = self._scheduled_steps == total_steps
         if self._make_scheduler and not (is_same_schedule and self.schedulers):
@@ -69,6 +78,11 @@ class Optimization:
                 for group, rate in zip(self._groups(), rates, strict=True):
                     group["lr"] = rate
 
+    def defaults_in_force(self, number: int) -> dict[str, Any]:
+        """An optimizer's defaults, after any that a checkpoint has overruled."""
+        where, defaults = f"(optimizer {number}, group 0)", self.optimizers[number].defaults
+        return {name: self._overruled.get(f"{name} {where}", x) for name, x in defaults.items()}
+
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self._groups() for parameter in group["params"]]
 
@@ -77,9 +91,11 @@ class Optimization:
             self._clip(self.clip_norm)
         for optimizer in self.optimizers:
             optimizer.step()
+        self._updates += 1
+
+    def step_schedulers(self) -> None:
         for scheduler in self.schedulers:
             scheduler.step()
-        self._updates += 1
 
     def state_dict(self) -> dict[str, Any]:
         own_schedulers = [] if self._make_scheduler else self.schedulers
@@ -88,7 +104,8 @@ class Optimization:
             "updates": self._updates,
             "scheduled_steps": self._scheduled_steps,
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
-            "schedulers": [scheduler.state_dict() for scheduler in own_schedulers],
+            "schedulers": list(map(scheduler_state.state_of, own_schedulers)),
+            "settings": self._settings,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -118,14 +135,50 @@ class Optimization:
                     "Build the Engine as it was when the checkpoint was saved."
                 )
             for part, state in zip(own, saved, strict=False):
-                part.load_state_dict(state)
+                if name == "schedulers":
+                    scheduler_state.load(part, state)
+                else:
+                    part.load_state_dict(state)
         self._updates, self._scheduled_steps = (
             self._loaded["updates"],
             self._loaded["scheduled_steps"],
         )
+        self._compare_settings(self._loaded.get("settings", {}))
         self._loaded = None
         for optimizer in self.optimizers if self._updates else []:
             compat.mark_as_stepped(optimizer)
+
+    def _present_settings(self) -> dict[str, Any]:
+        tables = {
+            f"optimizer {number}, group {place}": group
+            | {"lr": group.get("initial_lr", group.get("lr"))}
+            for number, optimizer in enumerate(self.optimizers)
+            for place, group in enumerate(optimizer.param_groups)
+        }
+        tables |= {f"scheduler {number}": vars(each) for number, each in enumerate(self.schedulers)}
+        return {
+            f"{name} ({where})": x.item()
+            if isinstance(x, Tensor | np.generic) and not x.ndim
+            else x
+            for where, table in tables.items()
+            for name, x in table.items()
+            if name not in _NOT_SETTINGS and not name.startswith("_") and _is_setting(x)
+        }
+
+    def _compare_settings(self, saved: dict[str, Any]) -> None:
+        """Those of the checkpoint are in force, but a scheduler function starts from new rates."""
+        changed = [name for name in saved if self._settings.get(name, saved[name]) != saved[name]]
+        used = [name for name in changed if self._make_scheduler and name.startswith("lr (")]
+        if used:
+            self._scheduled_steps = None
+        if ignored := [name for name in changed if name not in used]:
+            pairs = "; ".join(f"{x} is {saved[x]}, not {self._settings[x]}" for x in ignored)
+            warn(
+                f"The run goes on with the checkpoint's settings: {pairs}. To change one, set it "
+                "in a hook's on_fit_start, or start a new run with dp.load_weights."
+            )
+            self._overruled |= {name: saved[name] for name in ignored}
+            self._settings = self._settings | self._overruled
 
     def _schedule(self, make: Callable[..., LRScheduler], total_steps: int | None) -> None:
         """Build the schedule for this length of run, and bring it to the present step."""
@@ -209,6 +262,13 @@ def _move_state(optimizer: Optimizer, left_host: set[int]) -> None:
                 follows = id(parameter) in left_host and (name != "step" or counts_on_device)
                 if follows or not on_host:
                     states[parameter][name] = move(value, parameter.device)
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(type(each) in (int, float) for each in value)
+    is_scalar = isinstance(value, Tensor | np.generic) and not value.ndim
+    return is_scalar or type(value) in (bool, int, float, str)
 
 
 def _can_fuse(parameter: Tensor) -> bool:
