@@ -45,6 +45,13 @@ def storage_use_count(tensor: Tensor) -> int:
     return int(_C._storage_Use_Count(storage_address(tensor)))
 
 
+def is_plain_subclass(tensor: Tensor) -> bool:
+    """One that holds its own values, and doesn't wrap other tensors. Parameters don't count."""
+    cls = type(tensor)
+    wraps = cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return cls is not Tensor and not wraps and not isinstance(tensor, nn.Parameter)
+
+
 def uncoalesced_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """A sparse tensor's indices and values."""
     return tensor._indices(), tensor._values()

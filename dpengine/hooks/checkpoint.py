@@ -87,9 +87,10 @@ class Checkpoint:
         self._save_if(state, self._every.after_epoch(state.epoch))
 
     def on_fit_end(self, state: State) -> None:
-        self._writer.wait()
-        self._report_failures()  # a save that failed is made again
-        self._save_if(state, not self._is_saved)
+        for _ in range(2):
+            self._writer.wait()
+            self._report_failures()  # a save that failed is made again
+            self._save_if(state, not self._is_saved)
         self._writer.wait()
         if self._writer.errors:  # there is no later try
             raise self._writer.errors.pop()

@@ -121,7 +121,8 @@ def test_a_given_hook_replaces_the_default_and_no_folder_means_no_files(tmp_path
     assert not list(tmp_path.iterdir())
 
 
-def test_progress_prints_plain_lines_off_a_terminal(capsys):
+def test_progress_prints_plain_lines_off_a_terminal(capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)  # another test may import it
     run(False).fit(labelled(), labelled())
     printed = capsys.readouterr()
     assert not printed.out

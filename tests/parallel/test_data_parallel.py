@@ -98,7 +98,8 @@ def test_torchs_rules_are_kept_where_they_are_right():
     assert [each.tolist() for each in received([x, x + 1])[1][0]] == [[2, 3], [3, 4]]
     assert received("no tensor") == [("no tensor",)]
 
-    maps, loss = dp.DataParallel(Calling(lambda x: ([x, -x], x.sum())), CPUS)(x)
+    with pytest.warns(dp.InexactWarning, match=r"output\[0\] has as many items.*dp.Samples"):
+        maps, loss = dp.DataParallel(Calling(lambda x: ([x, -x], x.sum())), CPUS)(x)
     assert [each.tolist() for each in maps] == [[0, 1, 2, 3], [0, -1, -2, -3]]
     assert loss.tolist() == [1, 5]
     losses = dp.DataParallel(Calling(lambda x: [x.min(), x.max()]), CPUS)(x)

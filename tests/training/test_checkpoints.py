@@ -41,14 +41,14 @@ def test_the_last_few_the_best_and_the_keepers_are_kept():
 
 
 def test_training_goes_on_while_the_state_of_its_step_is_written(monkeypatch):
-    went_on, save, weights = threading.Event(), torch.save, {}
+    went_on, save, weights = threading.Event(), checkpoint_file.write, {}
 
     def note(state):
         weights[state.step] = state.model[0].weight.clone()
         if state.step == 3:
             went_on.set()
 
-    monkeypatch.setattr(torch, "save", lambda *args: went_on.wait(30) and save(*args))
+    monkeypatch.setattr(checkpoint_file, "write", lambda *args: went_on.wait(30) and save(*args))
     run("run", Checkpoint("2 steps"), hook(on_step_end=note)).fit(labelled())
     assert torch.equal(
         torch.load("run/checkpoints/step-00000002.pt")["model"]["0.weight"], weights[2]
@@ -87,7 +87,7 @@ def test_a_full_disk_loses_nothing_that_was_saved(capsys):  # captured output go
     engine = run("run", Checkpoint("2 steps", keep=1))
     engine.fit(labelled())
     with (
-        pytest.warns(RuntimeWarning, match="Training goes on") as caught,
+        pytest.warns(RuntimeWarning, match="tr(y|ied) again") as caught,
         pytest.raises(OSError, match=r"step-00000012.pt could not be saved \(File too large\)"),
         files_limited_to(1000),
     ):

@@ -176,7 +176,11 @@ def test_a_signal_stops_the_run_between_steps(number, error, when, monkeypatch):
         hooks = [dp.hooks.Checkpoint("2 steps" if when == "save" else "9 steps")]
         return engine_for(model, step=step, sync_bn=True, run_dir="run", hooks=hooks)
 
-    monkeypatch.setattr(checkpoint_file, "on_host", lambda x: interrupt(when == "save") or save(x))
+    def copy_for_saving(contents):
+        interrupt(when == "save" and contents["step"])
+        return save(contents)
+
+    monkeypatch.setattr(checkpoint_file, "on_host", copy_for_saving)
     (model, reference), before = twins(normed), signal.getsignal(number)
     with pytest.raises(error):
         engine(twins(normed)[0]).fit(labelled())

@@ -61,7 +61,7 @@ class Joiner:
 
     def _join_objects(self, values: Sequence[Any], path: str) -> Any:
         """Of a type that is unknown, and holds tensors."""
-        first = values[0]
+        first, cls = values[0], type(values[0])
         if isinstance(first, Distribution) and _can_join(first, self.dim):
             return self._join_distributions(values, path)
         if isinstance(first, Iterable):  # torch's rule, which caches of keys and values rely on
@@ -70,7 +70,7 @@ class Joiner:
                     self.join(each, f"{path}[{i}]")
                     for i, each in enumerate(zip(*values, strict=True))
                 ]
-                return type(first)(iter(items))
+                return cls(iter(items))
         warnings.warn(
             f"{path} is a {type(first).__name__}, which dpengine can't join, so it becomes a list "
             "with one for each replica. Return its tensors, or give dp.register_batch_type its "

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from dpengine import _torch_compat as compat
 from dpengine.parallel.batch.registry import BatchType, batch_type_of
 from dpengine.parallel.device.transfer import to_device
 
@@ -15,12 +16,10 @@ def splitting_of(value: Any, dim: int) -> BatchType | None:
     """As `batch_type_of`, and also for values whose class doesn't say how they are split."""
     if isinstance(value, Tensor) and not batch_type_of(value):
         if value.is_nested:
-            return BatchType(
-                to_device, partial(Tensor.size, dim=0), _select_nested, None, _join_nested
-            )
+            return BatchType(to_device, lambda x: x.size(0), _select_nested, None, _join_nested)
         if value.layout != torch.strided and -value.ndim <= dim < value.ndim:
             select, join = partial(_select_sparse, dim), partial(_join_sparse, dim)
-            return BatchType(to_device, partial(Tensor.size, dim=dim), select, None, join)
+            return BatchType(to_device, lambda x: x.size(dim), select, None, join)
     elif _knows_its_batch_size(value) and not batch_type_of(value):
         can_join = hasattr(value, "__torch_function__")
         return BatchType(
@@ -36,7 +35,7 @@ def is_bound_to_a_device(value: Any) -> bool:
 
 def in_class_of(original: Tensor, result: Tensor) -> Tensor:
     """Give a copy or a part of a tensor the subclass and the attributes that torch has dropped."""
-    if type(original) is Tensor or isinstance(original, nn.Parameter) or result is original:
+    if result is original or not compat.is_plain_subclass(original):
         return result
     if type(result) is Tensor:
         result = result.as_subclass(type(original))

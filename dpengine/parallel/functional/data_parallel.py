@@ -100,8 +100,8 @@ def _require_on(device: torch.device, module: nn.Module) -> None:
     for name, tensor in chain(module.named_parameters(), module.named_buffers()):
         if tensor.device != device:
             raise RuntimeUsageError(
-                f"DataParallel's module must be on {device}, the first device, but {name} is on "
-                f"{tensor.device}. Call .to('{device}')."
+                f"DataParallel's module must have its parameters and buffers on device {device}, "
+                f"but {name} is on {tensor.device}. Call .to('{device}')."
             )
 
 

@@ -19,7 +19,7 @@ from dpengine.parallel.batch.variants import splitting_of
 
 def split_arguments(arguments: Any, parts: int, dim: int) -> list[Shard]:
     """Mark up the arguments as torch would treat them, and split by that."""
-    if not any(map(_can_be_split, leaves(arguments))):
+    if not sum(map(_can_be_split, leaves(arguments))):
         return [Shard(arguments, 1)]
     marked = _Marking(*_count_samples(arguments, dim), parts, dim).mark(arguments)
     return split(marked, parts, dim, as_chunks=True) or [Shard(arguments, 0)]

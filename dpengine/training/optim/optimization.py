@@ -43,6 +43,7 @@ class Optimization:
         self.schedulers: list[LRScheduler] = [] if callable(scheduler) else _listed(scheduler)
         self._check_types()
         self._updates = 0
+        self._first_owed: int | None = None
         self._scheduled_steps: int | None = None
         self._unscheduled_rates: list[Any] = []
         self._loaded: dict[str, Any] | None = None
@@ -70,13 +71,15 @@ class Optimization:
             self._unscheduled_rates = [_copied(group["lr"]) for group in self._groups()]
         self._settings = self._settings or self._present_settings()
         self._apply_loaded()
-        is_same_schedule = self._scheduled_steps == total_steps
+        is_same_schedule = self._scheduled_steps == total_steps and self._first_owed is None
         if self._make_scheduler and not (is_same_schedule and self.schedulers):
             rates = [_copied(group["lr"]) for group in self._groups()]
             self._schedule(self._make_scheduler, total_steps)
             if is_same_schedule:  # a hook may have changed them too
                 for group, rate in zip(self._groups(), rates, strict=True):
                     group["lr"] = rate
+        if self._first_owed is not None:
+            self.step_schedulers(self._first_owed)
 
     def defaults_in_force(self, number: int) -> dict[str, Any]:
         """An optimizer's defaults, after any that a checkpoint has overruled."""
@@ -93,15 +96,24 @@ class Optimization:
             optimizer.step()
         self._updates += 1
 
-    def step_schedulers(self) -> None:
-        for scheduler in self.schedulers:
-            scheduler.step()
+    def step_schedulers(self, first: int = 0) -> None:
+        """After one fails, it and those after it are stepped when the next `fit` starts."""
+        for place, scheduler in enumerate(self.schedulers[first:], first):
+            before = dict(vars(scheduler))
+            try:
+                scheduler.step()
+            except BaseException:
+                vars(scheduler).update(before)  # it has counted the step already
+                self._first_owed = place
+                raise
+        self._first_owed = None
 
     def state_dict(self) -> dict[str, Any]:
         own_schedulers = [] if self._make_scheduler else self.schedulers
         return self._loaded or {
             "types": [type(optimizer).__name__ for optimizer in self.optimizers],
             "updates": self._updates,
+            "first_owed": self._first_owed,
             "scheduled_steps": self._scheduled_steps,
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             "schedulers": list(map(scheduler_state.state_of, own_schedulers)),
@@ -143,6 +155,7 @@ class Optimization:
             self._loaded["updates"],
             self._loaded["scheduled_steps"],
         )
+        self._first_owed = self._loaded.get("first_owed")
         self._compare_settings(self._loaded.get("settings", {}))
         self._loaded = None
         for optimizer in self.optimizers if self._updates else []:
@@ -197,7 +210,7 @@ class Optimization:
             for scheduler in self.schedulers:
                 for _ in range(self._updates):
                     scheduler.step()
-        self._scheduled_steps = total_steps
+        self._scheduled_steps, self._first_owed = total_steps, None
 
     def _clip(self, limit: float) -> None:
         parameters = self.parameters()
