@@ -1,7 +1,13 @@
 """Saving the last, the best and the lasting states of a run."""
 
+import math
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+import torch
+from torch import nn
 
 from dpengine.errors import Abort, UsageError, require_positive
 from dpengine.hooks.background import Background
@@ -9,7 +15,7 @@ from dpengine.hooks.score import Best, score_of
 from dpengine.log import logger, warn
 from dpengine.training.checkpoint import checkpoint_file, store
 from dpengine.training.checkpoint.store import Saved
-from dpengine.training.optim.norm import stored_values
+from dpengine.training.optim.norm import norm_of, stored_values
 from dpengine.training.state import State
 from dpengine.training.trigger import Trigger
 
@@ -52,16 +58,22 @@ class Checkpoint:
                 leftover.unlink()
             self._store = store.CheckpointStore(state.run_dir)
             # The file decides: the run may have been rewound, or moved to another folder.
-            self._best.value = _score_in(self._store.read_best(), self._best.name)
+            self._best.value = _score_in(self._store.read_sound_best(), self._best.name)
             self._is_saved = (folder / store.numbered("step", state.step)).exists()
         self._best_on_disk = self._best.value
         self._first_step = self._saved_step = state.step
         state.once_started.append(self.on_step_start)
         state.cleanup.push(partial(self._finish, state))
-        if state.run_dir:
-            checkpoint_file.require_savable(state.snapshot())
-            if self._store.furthest_step() > state.step:
-                self._rewind(state)
+        self._may_be_infinite = _not_finite(state.model) if state.run_dir else set()
+        self._is_tried = not state.run_dir
+        try:
+            self._try_saving(state)
+        except UsageError:
+            raise
+        except Exception:  # lazy layers, and some hooks, have no state before their first step
+            logger.debug("The checkpoint will be tried after the first step")
+        if state.run_dir and self._is_on_another_path(state):
+            self._rewind(state)
 
     def on_evaluation(self, state: State) -> None:
         # The saving waits for this hook's turn, when the others have seen the score too.
@@ -78,6 +90,7 @@ class Checkpoint:
 
     def on_step_end(self, state: State) -> None:
         self._is_saved = False
+        self._try_saving(state)
         self._is_keeper |= bool(self._keep_every and self._keep_every.after_step(state.step))
         self._save_if(state, self._every.after_step(state.step))
 
@@ -101,20 +114,39 @@ class Checkpoint:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._since_keeper = state["since_keeper"]
 
+    def _try_saving(self, state: State) -> None:
+        if not self._is_tried:
+            checkpoint_file.require_savable(state.snapshot())
+            self._is_tried = True
+
+    def _is_on_another_path(self, state: State) -> bool:
+        """Whether the folder's checkpoints are of later steps, or of another try at this one."""
+        if (furthest := self._store.furthest_step()) != state.step:
+            return furthest > state.step
+        with suppress(Exception):  # a file that can't be read is replaced at the next save
+            path = Path(self._store.path, store.numbered("step", state.step))
+            losses = torch.load(path, "cpu", weights_only=True, mmap=True)["history"]["train/loss"]
+            if repr(losses[1][-1].item()) != repr(state.history["train/loss"][-1]):
+                self._store.set_aside_after(state.step - 1)  # last.pt stays until it is replaced
+                return True
+        return False
+
     def _rewind(self, state: State) -> None:
-        """last.pt is replaced at once, so that a crash doesn't bring the later steps back."""
+        """last.pt is replaced at once, so that a crash doesn't bring the other steps back."""
         self._save(state)
         self._writer.wait()
-        self._report_failures()
-        aside = self._store.set_aside_after(state.step, with_last=not self._is_saved)
-        logger.info(f"Checkpoints from after step {state.step} are now in {aside}")
+        if self._writer.errors:
+            raise self._writer.errors.pop()
+        if aside := self._store.set_aside_after(state.step):
+            logger.info(f"Checkpoints from after step {state.step} are now in {aside}")
 
     def _save_if(self, state: State, is_due: bool) -> None:
         self._report_failures()
         if is_due or self._is_keeper or self._is_best:
             self._save(state)
 
-    def _save(self, state: State) -> None:
+    def _save(self, state: State) -> bool:
+        """Return False if the weights are spoilt. They must not push a sound checkpoint out."""
         self._writer.wait()  # one copy of the state in memory is enough
         self._report_failures()
         is_keeper = self._is_keeper or any(name != store.BEST for name in self._lost)
@@ -122,10 +154,14 @@ class Checkpoint:
         self._is_best, self._is_keeper, self._is_saved, self._lost = False, False, True, []
         self._since_keeper = self._keep_every.elapsed if self._keep_every else 0
         self._saved_step = state.step
+        if state.run_dir and _not_finite(state.model) - self._may_be_infinite:
+            logger.info(f"Step {state.step} was not saved: its weights are not finite")
+            return False
         if state.run_dir:
             saved = Saved(state.run_dir / store.FOLDER, state.step, copies, self._keep)
             contents = state.snapshot() | {store.RANK: self._best.rank}
             self._writer.submit(partial(self._write, state, saved, contents, self._best.value))
+        return True
 
     def _write(self, state: State, saved: Saved, contents: Any, best: float | None) -> None:
         folder, self._lost = saved.folder, list(saved.copies)
@@ -172,11 +208,9 @@ class Checkpoint:
         try:
             if is_saved:
                 return
-            if not all(stored_values(x).isfinite().all() for x in state.model.parameters()):
-                raise UsageError("the weights are not finite")
-            self._save(state)
+            is_saving = self._save(state)
             self._writer.wait()
-            if not self._writer.errors:
+            if is_saving and not self._writer.errors:
                 logger.info(f"Saved step {state.step}. To continue, pass resume=True")
         except Exception as error:
             logger.info(f"Step {state.step} was not saved: {error}")
@@ -184,6 +218,19 @@ class Checkpoint:
     def _print_failures(self) -> None:
         while self._writer.errors:
             logger.info(str(self._writer.errors.popleft()))
+
+
+@torch.no_grad()
+def _not_finite(model: nn.Module) -> set[str]:
+    """The trainable weights that hold an infinity or a NaN. Some begin so, as masks do."""
+    weights = {
+        name: x
+        for name, x in model.named_parameters()
+        if x.requires_grad and not nn.parameter.is_lazy(x)
+    }
+    if not weights or math.isfinite(norm_of(weights.values())):
+        return set()
+    return {name for name, x in weights.items() if not stored_values(x).isfinite().all()}
 
 
 def _score_in(contents: dict[str, Any] | None, name: str) -> float | None:

@@ -24,6 +24,7 @@ class Mirror:
         self._newest: Saved | None = None
         self._uploaded: Saved | None = None
         self._owed: set[str] = set()
+        self._is_rewound = False
         self._reconciled: tuple[str, Path] | None = None
 
     def on_fit_start(self, state: State) -> None:
@@ -33,7 +34,8 @@ class Mirror:
             raise UsageError("Mirror copies a run folder's checkpoints. Don't pass run_dir=False.")
         self._claim(state)
         self._newest = self._uploaded = None
-        if self.store.set_aside_after(state.step, with_last=True):
+        self._is_rewound = self.store.furthest_step() > state.step
+        if self._is_rewound:
             state.once_started.append(self._finish_rewinding)
         self._reconcile(state, state.run_dir)
         state.when_saved.append(self._enqueue)
@@ -67,7 +69,7 @@ class Mirror:
         """The run may come from another machine, or its last uploads may have failed."""
         local, folder = store.CheckpointStore(run_dir), run_dir / store.FOLDER
         if self._reconciled != (state.run_id, run_dir):
-            ours, theirs = local.read_best(), self.store.read_best()
+            ours, theirs = local.read_sound_best(), self.store.read_sound_best()
             if theirs and (not ours or store.is_better(theirs, ours)):
                 checkpoint_file.write(folder / store.BEST, theirs)
             elif ours and (not theirs or store.is_better(ours, theirs)):
@@ -113,6 +115,9 @@ class Mirror:
                 self.store.upload(saved.folder / owed, owed)
             self._owed.remove(owed)
         self._copy(saved, name, store.LAST)
+        if self._is_rewound:  # only now, or a failure would leave the mirror empty
+            self.store.set_aside_after(saved.step)
+            self._is_rewound = False
         self.store.prune(saved.step, saved.keep)
         self._uploaded = saved
 

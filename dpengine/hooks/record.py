@@ -41,30 +41,30 @@ class Record:
         if state.run_dir:
             self._trigger.start()
             record_to(state.run_dir / "log.txt")
-            self._folder, self._config = state.run_dir, _plain(state.config)
+            self._folder = state.run_dir
             self._has_config = False
             self._counts: Counter[str] = Counter()  # the values of each tag that are on disk
             self._replaced_at = 0
-            self._write_config()
+            state.once_started.insert(0, self._write_config)  # a hook may change a setting
             state.cleanup.push(partial(self._finish, state))
 
     def on_step_end(self, state: State) -> None:
         if state.run_dir and self._trigger.after_step(state.step):
-            self._write_config()
+            self._write_config(state)
             self._write_history(state.history, whole=self._counts.total() >= 2 * self._replaced_at)
             logger.debug(f"Step {state.step}: loss {state.values.get('loss', math.nan):.4g}")
 
     def _finish(self, state: State, _: object, error: BaseException | None, __: object) -> None:
-        self._write_config()
+        self._write_config(state)
         self._write_history(state.history, whole=True)
         how = "Interrupted" if state.interrupted else "Failed" if error else "Finished"
         details = "".join(traceback.format_exception(error)) if error else ""
         logger.debug(f"{how} at step {state.step}, epoch {state.epoch}\n{details}".rstrip())
 
-    def _write_config(self) -> None:
+    def _write_config(self, state: State) -> None:
         if not self._has_config:
             with suppress(OSError):  # a full disk is reported by the checkpoints, which matter more
-                _write_json(self._folder / "config.json", self._config, indent=2)
+                _write_json(self._folder / "config.json", _plain(state.config), indent=2)
                 self._has_config = True
 
     def _write_history(self, history: History, whole: bool) -> None:

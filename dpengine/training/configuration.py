@@ -58,7 +58,6 @@ def announce(run: Run, steps_per_epoch: int | None) -> None:
         )
     if unclaimed := run.hooks.take_unclaimed():
         warn(f"This Engine lacks the hooks {unclaimed}. New checkpoints won't hold their state.")
-    run.unsaved.report()
     if names := run.directory and run.hooks.without_loading():
         warn(f"{', '.join(names)} has state_dict but no load_state_dict, so a resume restarts it.")
     if run.directory:

@@ -42,7 +42,7 @@ class HookList:
         try:
             for method in remaining:
                 method(state)
-        except Exception as first:
+        except (Exception, SystemExit) as first:
             for method in remaining:
                 try:
                     method(state)

@@ -10,7 +10,7 @@ from dpengine.log import plural
 from dpengine.parallel.device import memory
 from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.replica.hazards import generators_in
-from dpengine.training.configuration import announce
+from dpengine.training.configuration import announce, configuration_of
 from dpengine.training.data.loaders import is_one_shot, length_of
 from dpengine.training.run import Run
 from dpengine.training.signals import CutShort, Interruption, workers_may_be_signalled
@@ -64,7 +64,8 @@ class Fit:
         run.optimization.prepare(self._total_steps)
         run.cursor.use(self._loader)
         run.own_generators.use(generators_in((run.learner, run.step_function)))
-        run.runner.step_has_generators = bool(generators_in(run.step_function))
+        run.runner.has_own_generators = bool(run.own_generators.generators)
+        run.unsaved.note_start()
         run.is_mid_update = False  # the user has chosen to go on
         # Switch to train mode only if the root is in eval mode. Single layers may be on purpose.
         if not run.learner.model.training:
@@ -91,7 +92,10 @@ class Fit:
         run, first_step = self._run, self._run.step
         ran_dry = False
         run.runner.stopwatch.lap("hooks")
+        settings = run.optimization.group_values()
         run.hooks.call("on_fit_start", state)
+        if run.optimization.note_edits(settings):
+            state.config["optimizers"] = configuration_of(run)["optimizers"]
         for action in state.once_started:
             action(state)
         while not (self.is_complete or ran_dry or state.interrupted):

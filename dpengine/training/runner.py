@@ -83,7 +83,7 @@ class ReplicaRunner:
         self.stopwatch = Stopwatch()
         self.expects_replays = False
         """Whether the passes will replay graphs, which takes less time than waking a thread."""
-        self.step_has_generators = False
+        self.has_own_generators = False
         self.has_edited_a_batch = False
         """Set when a step has edited the loader's own tensors, and not a copy."""
         self._may_repeat = self.world.width > 1 or self.devices[0].type != "cpu"
@@ -103,7 +103,7 @@ class ReplicaRunner:
             return hazards.COMPILED
         if self.world.width == 1:
             return None
-        return self.replicas.hazard or (hazards.OWN_GENERATOR if self.step_has_generators else None)
+        return self.replicas.hazard or (hazards.OWN_GENERATOR if self.has_own_generators else None)
 
     def sync(self, step: LearnerStep, rounds: Rounds, may_skip: bool = False) -> None:
         """Bring the clones up to date. Lazy layers get their sizes from the shards."""

@@ -49,11 +49,11 @@ def counted(model, batch):
 # What forward writes
 
 
-def holding():
+def holding(device="cpu"):
     model = mlp()
     model.register_buffer("total", torch.zeros(5))
     model.scale = nn.Parameter(torch.ones(5), requires_grad=False)
-    model.pair, model.table, model.largest = (torch.zeros(5), 0), {"rows": [0]}, 0.0
+    model.pair, model.table, model.largest = (torch.zeros(5, device=device), 0), {"rows": [0]}, 0.0
     return model
 
 
@@ -77,7 +77,7 @@ def test_one_late_write_on_one_replica_is_reported(devices, name):
             WRITES[name](model, batch[0].mean(0))
         return counted(model, batch)
 
-    engine = engine_for(holding().double(), devices(2), step=step)
+    engine = engine_for(holding(devices(1)[0]).double(), devices(2), step=step)
     with pytest.warns(dp.InexactWarning) as caught:
         engine.fit(labelled([4] * 9 + [9] + [4] * 2))
     assert [f"replica in {name.split()[0]}." in str(each.message) for each in caught] == [True]
@@ -91,6 +91,17 @@ def test_writes_that_are_the_same_everywhere_are_not_reported(devices):
 
     engine_for(model := holding().double(), devices(2), step=step).fit(labelled([4] * 14))
     assert model.largest == model.total[0] == 7
+
+
+def test_a_result_that_forward_keeps_is_not_reported():
+    model = mlp().double()
+    model[1].register_forward_hook(lambda layer, _, output: setattr(layer, "kept", output))
+    assert len(list(engine_for(model).predict(labelled()))) == 7
+    parallel = dp.DataParallel(model, CPUS)
+    for is_training in (False, False, True, True, False, False):
+        with torch.set_grad_enabled(is_training):
+            parallel(labelled()[1][0])
+    assert len(model[1].kept) == 6
 
 
 def test_state_in_the_criterion_is_reported():
@@ -391,8 +402,11 @@ class Opaque:
     def __init__(self, values):
         self.values = values
 
+    def __iter__(self):
+        return iter(self.values)
 
-CLOUDS = torch.tensor([[0.0, 0.3, 0.1]] * 2 + [[1.0, 0.5, 0.2]] * 4)
+
+CLOUDS = torch.tensor([[0.0, 0.3, 0.1]] * 20 + [[1.0, 0.5, 0.2]] * 40)
 
 
 @pytest.mark.parametrize(

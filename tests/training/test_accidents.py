@@ -111,7 +111,7 @@ def test_one_fault_at_each_point_of_a_run(devices, point, monkeypatch):
         else:
             assert is_output
         *weights, history = trapped_run(Trap(), folder, monkeypatch, devices(2))
-        torch.testing.assert_close(weights, list(expected[:2]), rtol=0, atol=0)
+        torch.testing.assert_close(weights, list(expected[:2]), rtol=0, atol=0, check_device=False)
         assert history == expected[2]
 
 
@@ -133,7 +133,7 @@ def test_weights_that_are_not_sound_are_not_saved(capsys):
         raise KeyError
 
     with pytest.raises(KeyError):
-        engine("nan", Checkpoint("2 steps"), at_step(3, spoil)).fit(labelled())
+        engine("nan", Checkpoint("1 step", keep=1), at_step(3, spoil)).fit(labelled())
     torn = engine("torn", Checkpoint("2 steps"), at_step(3, lambda state: break_optimizer(state)))
 
     def break_optimizer(state):
@@ -211,6 +211,40 @@ def test_changed_settings_are_reported_and_the_configuration_is_true():
     assert all(x in said for x in ("is 0.1, not 0.3", "is 0.5, not 0.9", "seed, 1, and not with 2"))
     config = json.loads(Path("run/config.json").read_text())
     assert (config["optimizers"][0]["lr"], config["seed"]) == (0.1, 1)
+
+
+@pytest.mark.parametrize("in_a_hook", [False, True])
+def test_a_rate_that_is_set_after_loading_is_used_and_recorded(in_a_hook):
+    def lower(_=None):
+        optimizer.param_groups[0]["lr"] = 0.001
+
+    engine(lr=0.1).fit(labelled())
+    optimizer = torch.optim.SGD((model := twins(mlp)[0]).parameters(), 0.1)
+    options = {
+        "run_dir": "run",
+        "default_hooks": True,
+        "hooks": [Hook(on_fit_start=lower)] * in_a_hook,
+    }
+    (trainer := engine_for(model, loss=F.cross_entropy, optimizer=optimizer, **options)).load(
+        "last"
+    )
+    if not in_a_hook:
+        lower()
+    trainer.fit(labelled())
+    assert optimizer.param_groups[0]["lr"] == 0.001
+    engine(lr=0.1).fit(labelled(), epochs=3, resume=True)
+    assert json.loads(Path("run/config.json").read_text())["optimizers"][0]["lr"] == 0.001
+
+
+def test_lazy_layers_and_infinite_masks_are_saved_and_so_is_an_exit():
+    def make():
+        model = nn.Sequential(nn.LazyLinear(3))
+        model.mask = nn.Parameter(torch.tensor([-torch.inf]))
+        return model
+
+    with pytest.raises(SystemExit):
+        engine("run", at_step(3, lambda _: sys.exit()), make=make, lr=0.1).fit(labelled())
+    assert steps_in()["last.pt"] == 3
 
 
 def test_a_scheduler_function_starts_from_a_changed_rate():
@@ -292,20 +326,22 @@ def test_a_generator_of_the_users_is_resumed_even_after_a_failed_step(kind, in_t
 def test_state_that_a_checkpoint_lacks_is_named_at_a_resume():
     def step(model, batch):
         model.calls += 1
+        model.late, model.replaced = float(model.calls > 2), model.replaced + 1
         model.unsaved.add_(1), model.saved.add_(1)
         return F.cross_entropy(model(batch[0]), batch[1])
 
     def make():
         model = mlp()
-        model.calls, model.temperature = 0, 1.0
+        model.calls, model.temperature, model.late, model.replaced = 0, 1.0, 0.0, torch.zeros(())
+        nn.utils.spectral_norm(model[0])
         model.register_buffer("unsaved", torch.zeros(()), persistent=False)
         model.register_buffer("saved", torch.zeros(()))
         return model
 
     cool = Hook(on_step_start=lambda state: setattr(state.model, "temperature", state.step))
-    engine("run", cool, make=make, step=step).fit(labelled([2] * 4))
-    with pytest.warns(RuntimeWarning, match="Forward changes calls, unsaved, which"):
-        engine("run", cool, make=make, step=step).fit(labelled([2] * 4), epochs=2, resume=True)
+    engine("run", cool, make=make, step=step).fit(labelled([2] * 6))
+    with pytest.warns(RuntimeWarning, match="had changed calls, late, replaced, unsaved, which"):
+        engine("run", cool, make=make, step=step).fit(labelled([2] * 6), epochs=2, resume=True)
 
 
 class OwnRandom(Noisy):
@@ -318,7 +354,20 @@ class OwnRandom(Noisy):
         return x * torch.rand((), generator=self.generator), label
 
 
-@pytest.mark.parametrize(("kind", "loads"), [(Noisy, 2 + 4), (OwnRandom, 20 + 4)])
+SHARED = random.Random()
+
+
+class SharedRandom(Noisy):
+    def __init__(self, *args):
+        super().__init__(*args)
+        SHARED.seed(0)
+
+    def __getitem__(self, index):
+        x, label = super().__getitem__(index)
+        return x * SHARED.random(), label
+
+
+@pytest.mark.parametrize(("kind", "loads"), [(Noisy, 2 + 4), (OwnRandom, 24), (SharedRandom, 24)])
 def test_used_samples_are_loaded_again_only_if_the_run_needs_it(kind, loads):
     def weights(folder, steps, trap):
         loader = DataLoader(kind(trap, 30), 2, shuffle=True)
@@ -376,6 +425,24 @@ def test_a_rewind_outlasts_a_kill(folder):
         (trainer := engine(False)).load(f"killed/{name}")
         assert trainer.fit(labelled(), steps=1).steps("train/loss") == [1, 2]
         assert best_score(name) == 1
+
+
+def test_a_rewind_that_fails_at_its_start_leaves_the_mirror_whole():
+    mirrored("run", 3, 2, 1).fit(labelled(), labelled([2]), steps=6)
+    failing = mirrored("elsewhere", hooks=[Hook(on_fit_start=lambda _: 1 / 0)])
+    with pytest.raises(ZeroDivisionError):
+        failing.fit(labelled(), steps=4, resume="run/checkpoints/step-00000002.pt")
+    assert torch.load("mirror/checkpoints/last.pt")["step"] == 6
+
+
+def test_going_back_to_a_superseded_try_at_the_same_step_outlasts_a_crash():
+    first = engine("run", Checkpoint("2 steps")).fit(labelled())["train/loss"]
+    other = engine("run", clip_norm=0.01)
+    other.fit(labelled(), epochs=1, resume="run/checkpoints/step-00000002.pt")
+    (path,) = Path("run").glob("*/superseded*/step-00000004.pt")
+    with pytest.raises(ZeroDivisionError):
+        engine("run", Hook(on_step_start=lambda _: 1 / 0)).fit(labelled(), epochs=2, resume=path)
+    assert engine().fit(labelled(), epochs=1, resume=True)["train/loss"] == first
 
 
 @pytest.mark.filterwarnings("ignore:Damaged")

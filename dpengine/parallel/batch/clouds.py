@@ -32,10 +32,11 @@ def join(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(renumbered)
 
 
-def look_like_coordinates(array: Tensor) -> bool:
+def look_like_coordinates(array: Tensor, name: str) -> bool:
     """Whether this has the form that collate functions give: clouds numbered from 0 on.
 
-    Other dtypes than int32 are common in other data, so they need several clouds, in order.
+    Other dtypes than int32 are common in other data, so they need several clouds in order, and
+    either a telling name or more rows than chance would put in order.
     """
     if array.ndim != 2 or len(array) < 2 or not 3 <= array.shape[1] <= 5:
         return False
@@ -43,7 +44,7 @@ def look_like_coordinates(array: Tensor) -> bool:
         numbers = array[:, 0].cpu().unique().tolist()
     elif array.dtype in (torch.int64, torch.float32, torch.float64):
         numbers, points = array[:, 0].detach().cpu().unique_consecutive(return_counts=True)
-        if len(numbers := numbers.tolist()) < 2 or points.min() < 2:
+        if len(numbers := numbers.tolist()) < 2 or ("coord" not in name and points.min() < 16):
             return False
     else:
         return False

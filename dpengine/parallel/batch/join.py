@@ -64,13 +64,11 @@ class Joiner:
         first, cls = values[0], type(values[0])
         if isinstance(first, Distribution) and _can_join(first, self.dim):
             return self._join_distributions(values, path)
-        if isinstance(first, Iterable):  # torch's rule, which caches of keys and values rely on
-            with suppress(TypeError):
-                items = [
-                    self.join(each, f"{path}[{i}]")
-                    for i, each in enumerate(zip(*values, strict=True))
-                ]
-                return cls(iter(items))
+        # torch rebuilds any iterable from its joined items, which is right for a cache's layers.
+        if isinstance(first, Iterable) and all(isinstance(item, tuple) for item in first):
+            with suppress(TypeError, ValueError):
+                layers = enumerate(zip(*values, strict=True))
+                return cls([self.join(each, f"{path}[{index}]") for index, each in layers])
         warnings.warn(
             f"{path} is a {type(first).__name__}, which dpengine can't join, so it becomes a list "
             "with one for each replica. Return its tensors, or give dp.register_batch_type its "

@@ -66,7 +66,7 @@ class Layout:
         if batch_type := splitting_of(value, dim):
             return self._visit_registered(value, path, batch_type)
         if isinstance(value, Tensor | np.ndarray) and value.ndim:
-            if isinstance(value, Tensor) and clouds.look_like_coordinates(value):
+            if isinstance(value, Tensor) and clouds.look_like_coordinates(value, path):
                 self._unmarked_coordinates[path] = value.dtype
             return self._visit_array(value, path, dim)
         if isinstance(value, list) or is_collated_text(value):

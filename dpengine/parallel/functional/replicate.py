@@ -88,7 +88,7 @@ def _link(originals: Sequence[Tensor], rows: list[list[Tensor]], group: DeviceGr
     derived = [[i] for i, tensor in enumerate(originals) if not tensor.is_leaf]
     for indices in filter(None, [leaves, *derived]):
         copies = [[row[index] for index in indices] for row in rows]
-        linked = iter(_Link.apply(copies, group, *(originals[i] for i in indices)))  # type: ignore[no-untyped-call]
+        linked = iter(_Link.apply(copies, group, *(originals[i] for i in indices))[1:])  # type: ignore[no-untyped-call]
         for row in rows:
             for index in indices:
                 row[index] = next(linked)
@@ -112,10 +112,11 @@ class _Link(torch.autograd.Function):
             (own, [Spec.of(originals[i]) for i in own], [row[own[0]].device for row in slots])
             for own in plan_gradient_buckets(slots)
         ]
-        return tuple(copies)
+        # Autograd runs a node on its first output's stream, which should be that of the originals.
+        return torch.empty(0, device=ctx.homes[0]), *copies
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         count = len(ctx.homes)
         rows = [
             {index: grad for index, grad in enumerate(grads[start:][:count]) if grad is not None}

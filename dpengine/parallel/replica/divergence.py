@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Container, Iterator, Mapping, Sequence
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, TypeVar
 
 import torch
@@ -27,7 +27,12 @@ class Divergence:
 
     def note_state(self, master: nn.Module) -> None:
         """Before forward, to tell the model's lasting state from results that it merely keeps."""
-        self._names = {name for name, x in state_of(master) if _is_lasting(x)}
+        names = {name for name, x in state_of(master) if _is_lasting(x)}
+        if not torch.is_grad_enabled():  # a kept result then looks like any other tensor
+            registered = dict(chain(master.named_parameters(), master.named_buffers()))
+            tensors = {name for name, x in state_of(master) if isinstance(x, Tensor)}
+            names -= tensors - registered.keys() - self._names
+        self._names = names
 
     def flags(
         self,

@@ -2,9 +2,10 @@
 
 import dis
 import random
-import sys
+import sysconfig
 from collections.abc import Iterator
 from functools import lru_cache
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -30,6 +31,7 @@ CROSSED_HOOKS = (
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _GLOBAL_GENERATORS = (torch.default_generator, *parts(random.random), *parts(np.random.rand))
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[2]))
 
 
 def is_compiled(graph: ModuleGraph) -> bool:
@@ -54,11 +56,7 @@ def generators_in(root: object, in_data_sets: bool = False) -> list[Any]:
     """
     pending, seen = [root], {id(root), *map(id, _GLOBAL_GENERATORS)}
     for value in pending:
-        held = [] if _is_large(value) else parts(value)
-        if in_data_sets and isinstance(value, Dataset):
-            held += getattr(value, "__dict__", {}).values()
-        if isinstance(value, FunctionType) and not _is_from_a_library(value):
-            held += _globals_of(value)
+        held = _reachable_from(value, in_data_sets)
         for part in held:
             if type(part) not in ATOMS and id(part) not in seen:
                 seen.add(id(part))
@@ -66,13 +64,27 @@ def generators_in(root: object, in_data_sets: bool = False) -> list[Any]:
     return [value for value in pending if issubclass(type(value), GENERATORS)]
 
 
-def _is_large(value: Any) -> bool:
-    return issubclass(type(value), (*COLLECTIONS, tuple)) and len(value) > 1000
+def _reachable_from(value: Any, in_data_sets: bool) -> list[Any]:
+    cls: type = type(value)
+    if issubclass(cls, (*COLLECTIONS, tuple)):
+        items = dict.values(value) if issubclass(cls, dict) else value  # a lazy mapping stays so
+        return list(items) if len(items) <= 1000 else []
+    if cls is FunctionType:
+        return parts(value) + (list(_globals_of(value)) if _is_the_users(value) else [])
+    if not (is_record(cls) or (in_data_sets and issubclass(cls, Dataset))):
+        return parts(value)
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    methods = [x for name, x in members if name != "__init__" and _is_the_users(x)]
+    return [
+        *(parts(value) if is_record(cls) else getattr(value, "__dict__", {}).values()),
+        *methods,
+    ]
 
 
-def _is_from_a_library(function: FunctionType) -> bool:
-    package = (function.__module__ or "").partition(".")[0]
-    return package in ("torch", "numpy", "dpengine", *sys.stdlib_module_names)
+def _is_the_users(function: object) -> bool:
+    return type(function) is FunctionType and not function.__code__.co_filename.startswith(
+        _LIBRARIES
+    )
 
 
 def _python_modules(graph: ModuleGraph) -> list[nn.Module]:

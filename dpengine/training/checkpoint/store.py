@@ -101,7 +101,7 @@ class CheckpointStore:
             self.files.get_file(f"{self.path}/{name}", str(path := Path(folder, "checkpoint.pt")))
             return checkpoint_file.read(path, f"{self}/{name}")
 
-    def read_best(self) -> dict[str, Any] | None:
+    def read_sound_best(self) -> dict[str, Any] | None:
         """None if there is none, or if it is damaged."""
         try:
             return self.read(BEST) if BEST in self.names() else None
@@ -113,12 +113,10 @@ class CheckpointStore:
         for name in expired(self.names(), step, keep):
             self.files.rm_file(f"{self.path}/{name}")
 
-    def set_aside_after(self, step: int, with_last: bool = False) -> str | None:
+    def set_aside_after(self, step: int) -> str | None:
         """Move later checkpoints to a new folder, since a rewound run would overwrite them."""
         if not (later := [name for name in self.names() if step_of(name) > step]):
             return None
-        if with_last and LAST in self.names():
-            later.insert(0, LAST)
         self.make_folder(aside := f"superseded-at-{step}-{uuid.uuid4().hex[:8]}")
         for name in later:
             self.move(name, f"{aside}/{name}")
@@ -184,9 +182,15 @@ def read_newest(stores: Collection[CheckpointStore]) -> dict[str, Any] | None:
 
 
 def read_best(stores: Collection[CheckpointStore]) -> dict[str, Any] | None:
-    best = None
-    for contents in filter(None, (store.read_best() for store in stores)):
-        best = contents if best is None or is_better(contents, best) else best
+    best, damage = None, None
+    for store in (store for store in stores if BEST in store.names()):
+        try:
+            contents = store.read(BEST)
+            best = contents if best is None or is_better(contents, best) else best
+        except checkpoint_file.DamagedError as error:
+            damage = error
+    if damage and not best:
+        raise damage
     return best
 
 

@@ -1,4 +1,4 @@
-"""Naming the state that forward changes and that no state dict holds, such as a counter."""
+"""Naming the state that changes during a run and that no state dict holds, such as a counter."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from dpengine.training.step_types import StepResult
 
 
 class UnsavedState(Guard):
-    """A checkpoint keeps the names, and a resume reports them.
+    """A checkpoint keeps the names. A resume reports those that no hook has set again.
 
     The values are not carried over, because a part of some state can be worse than none of it:
     the length of a table, say, without the table.
@@ -22,54 +22,68 @@ class UnsavedState(Guard):
 
     def __init__(self, runner: ReplicaRunner) -> None:
         super().__init__(runner)
-        self._before: dict[str, Any] | None = None
+        self._first_numbers: dict[str, str] | None = None
+        self._tensor_names: set[str] = set()
+        self._before: dict[str, Tensor] = {}
         self._changed: set[str] = set()
-        self._unrestored: list[str] = []
+        self._loaded: list[str] = []
+
+    def note_start(self) -> None:
+        """Before any hook has run. A tensor that appears later is taken for a kept result."""
+        if self._first_numbers is None:
+            self._first_numbers, self._tensor_names = self._numbers(), set(self._tensors())
 
     def before_forward(self, number: int) -> None:
-        self._before = self._values() if is_periodic_check_due(number) else None
+        self._before = self._tensors() if is_periodic_check_due(number) else {}
+        if self._loaded:
+            set_again, loaded, self._loaded = self._changed_numbers(), self._loaded, []
+            if names := [name.removeprefix("model.") for name in loaded if name not in set_again]:
+                warn(
+                    f"The run had changed {listed(names)}, which a checkpoint doesn't hold. Unless "
+                    "that is only a cache, it does not continue exactly as it would have. Keep "
+                    "such state in a buffer, or give the module get_extra_state."
+                )
 
     def check(self, result: StepResult, measured: Sequence[Any]) -> None:
-        if self._before is not None:
-            written, now = set(map(id, result.written)), self._values()
-            buffers = dict(self._replicas.master.named_buffers())
-            self._changed.update(
-                name
-                for name, value in self._before.items()
-                if id(value) in written or _was_replaced(value, now.get(name), name in buffers)
-            )
-            self._before = None
-
-    def report(self) -> None:
-        """At the start of a `fit`."""
-        if names := [name.removeprefix("model.") for name in self._unrestored]:
-            warn(
-                f"Forward changes {listed(names)}, which a checkpoint doesn't hold. Unless that is "
-                "only a cache, the run does not continue exactly as it would have. Keep such "
-                "state in a buffer, or give the module get_extra_state and set_extra_state."
-            )
-        self._unrestored = []
+        if self._before:
+            # Straight after forward, a weight that it derives still has its history.
+            written, now = set(map(id, result.written)), self._tensors()
+            for name in self._tensor_names & self._before.keys() & now.keys():
+                if now[name].is_leaf and (
+                    now[name] is not self._before[name] or id(now[name]) in written
+                ):
+                    self._changed.add(name)
+            self._before = {}
 
     def state_dict(self) -> list[str]:
-        if not self._changed:
+        if not (changed := self._changed | self._changed_numbers()):
             return []
         saved = self._replicas.master.state_dict()
         # A module that has extra state is trusted to put its attributes there.
         trusted = tuple(
             x.removesuffix("_extra_state") for x in saved if x.endswith("._extra_state")
         )
-        return sorted(x for x in self._changed if x not in saved and not x.startswith(trusted))
+        return sorted(x for x in changed if x not in saved and not x.startswith(trusted))
 
     def load_state_dict(self, state: list[str]) -> None:
-        self._unrestored, self._changed = state, self._changed | set(state)
+        self._loaded, self._changed = state, self._changed | set(state)
 
-    def _values(self) -> dict[str, Any]:
+    def _changed_numbers(self) -> set[str]:
+        first = self._first_numbers
+        return {
+            name
+            for name, x in self._numbers().items()
+            if first is not None and first.get(name) != x
+        }
+
+    def _numbers(self) -> dict[str, str]:
         state = state_of(self._replicas.master)
-        return {name: value for name, value in state if not isinstance(value, nn.Parameter)}
+        return {name: repr(x) for name, x in state if not isinstance(x, Tensor)}
 
-
-def _was_replaced(before: Any, now: Any, is_buffer: bool) -> bool:
-    """A plain attribute that gets a new tensor at every call is usually a result that is kept."""
-    return now is not before and (
-        is_buffer or not (isinstance(before, Tensor) or repr(before) == repr(now))
-    )
+    def _tensors(self) -> dict[str, Tensor]:
+        state = state_of(self._replicas.master)
+        return {
+            name: x
+            for name, x in state
+            if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)
+        }

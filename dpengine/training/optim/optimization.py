@@ -1,5 +1,6 @@
 """From the summed gradient to new weights: clipping, optimizers and schedulers."""
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,6 +51,8 @@ class Optimization:
         self._settings: dict[str, Any] = {}
         """The optimizers' and schedulers' settings with which the run began, by name."""
         self._overruled: dict[str, Any] = {}
+        """Those that a checkpoint or an edit has replaced."""
+        self._groups_at_load: dict[tuple[int, int, str], Any] = {}
 
     def move_to(self, device: torch.device) -> None:
         """Move the model, and with it the state that optimizers keep beside its parameters."""
@@ -70,6 +73,9 @@ class Optimization:
         if self._make_scheduler and not self._unscheduled_rates:
             self._unscheduled_rates = [_copied(group["lr"]) for group in self._groups()]
         self._settings = self._settings or self._present_settings()
+        if self._loaded:
+            self._overruled = dict(self._loaded.get("overruled", {}))
+        edits = self.note_edits(self._groups_at_load) if self._loaded else {}
         self._apply_loaded()
         is_same_schedule = self._scheduled_steps == total_steps and self._first_owed is None
         if self._make_scheduler and not (is_same_schedule and self.schedulers):
@@ -80,11 +86,13 @@ class Optimization:
                     group["lr"] = rate
         if self._first_owed is not None:
             self.step_schedulers(self._first_owed)
+        for (number, place, name), value in edits.items():  # made after `load`, so they prevail
+            self.optimizers[number].param_groups[place][name] = value
 
     def defaults_in_force(self, number: int) -> dict[str, Any]:
         """An optimizer's defaults, after any that a checkpoint has overruled."""
-        where, defaults = f"(optimizer {number}, group 0)", self.optimizers[number].defaults
-        return {name: self._overruled.get(f"{name} {where}", x) for name, x in defaults.items()}
+        defaults = self.optimizers[number].defaults.items()
+        return {name: self._overruled.get(_named(number, 0, name), x) for name, x in defaults}
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self._groups() for parameter in group["params"]]
@@ -118,11 +126,31 @@ class Optimization:
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             "schedulers": list(map(scheduler_state.state_of, own_schedulers)),
             "settings": self._settings,
+            "overruled": self._overruled,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes effect at the next `fit`: an engine that only evaluates has no optimizer."""
-        self._loaded = state
+        self._settings = self._settings or self._present_settings()
+        self._loaded, self._groups_at_load = state, self.group_values()
+
+    def group_values(self) -> dict[tuple[int, int, str], Any]:
+        """The groups' settings as they are now, by optimizer, group and name."""
+        return {
+            (number, place, name): _plain(x)
+            for number, optimizer in enumerate(self.optimizers)
+            for place, group in enumerate(optimizer.param_groups)
+            for name, x in group.items()
+            if _is_setting(x) and name != "params"
+        }
+
+    def note_edits(
+        self, before: dict[tuple[int, int, str], Any]
+    ) -> dict[tuple[int, int, str], Any]:
+        """Return what has been changed since those `group_values`, which is now in force."""
+        edits = {key: x for key, x in self.group_values().items() if before.get(key, x) != x}
+        self._overruled |= {_named(*key): x for key, x in edits.items()}
+        return edits
 
     def _apply_loaded(self) -> None:
         if self._loaded is None:
@@ -162,19 +190,12 @@ class Optimization:
             compat.mark_as_stepped(optimizer)
 
     def _present_settings(self) -> dict[str, Any]:
-        tables = {
-            f"optimizer {number}, group {place}": group
-            | {"lr": group.get("initial_lr", group.get("lr"))}
-            for number, optimizer in enumerate(self.optimizers)
-            for place, group in enumerate(optimizer.param_groups)
-        }
-        tables |= {f"scheduler {number}": vars(each) for number, each in enumerate(self.schedulers)}
-        return {
-            f"{name} ({where})": x.item()
-            if isinstance(x, Tensor | np.generic) and not x.ndim
-            else x
-            for where, table in tables.items()
-            for name, x in table.items()
+        values = self.group_values()
+        values |= {(*key[:2], "lr"): x for key, x in values.items() if key[2] == "initial_lr"}
+        return {_named(*key): x for key, x in values.items() if key[2] not in _NOT_SETTINGS} | {
+            f"{name} (scheduler {number})": _plain(x)
+            for number, scheduler in enumerate(self.schedulers)
+            for name, x in vars(scheduler).items()
             if name not in _NOT_SETTINGS and not name.startswith("_") and _is_setting(x)
         }
 
@@ -187,11 +208,11 @@ class Optimization:
         if ignored := [name for name in changed if name not in used]:
             pairs = "; ".join(f"{x} is {saved[x]}, not {self._settings[x]}" for x in ignored)
             warn(
-                f"The run goes on with the checkpoint's settings: {pairs}. To change one, set it "
-                "in a hook's on_fit_start, or start a new run with dp.load_weights."
+                f"The run goes on with the checkpoint's settings: {pairs}. To change one, call "
+                "engine.load, edit the optimizer's param_groups, and then call fit."
             )
-            self._overruled |= {name: saved[name] for name in ignored}
-            self._settings = self._settings | self._overruled
+            kept = {name: saved[name] for name in ignored}
+            self._settings, self._overruled = self._settings | kept, kept | self._overruled
 
     def _schedule(self, make: Callable[..., LRScheduler], total_steps: int | None) -> None:
         """Build the schedule for this length of run, and bring it to the present step."""
@@ -275,6 +296,14 @@ def _move_state(optimizer: Optimizer, left_host: set[int]) -> None:
                 follows = id(parameter) in left_host and (name != "step" or counts_on_device)
                 if follows or not on_host:
                     states[parameter][name] = move(value, parameter.device)
+
+
+def _named(optimizer: int, group: int, setting: str) -> str:
+    return f"{setting} (optimizer {optimizer}, group {group})"
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor | np.generic) else copy.copy(value)
 
 
 def _is_setting(value: Any) -> bool:
