@@ -260,7 +260,10 @@ def test_the_built_in_layers_add_no_floats_with_atomics():
 
 @pytest.mark.parametrize("gpus", [[0], [1], [0, 1, 2]], ids=str)
 @pytest.mark.parametrize("wrapped", [False, True])
-def test_the_users_side_streams(gpus, wrapped):
+@pytest.mark.parametrize("through_the_host", [False, True])
+def test_the_users_side_streams(gpus, wrapped, through_the_host, monkeypatch):
+    path = "dpengine.parallel.device.cuda.peer_copy_would_open_a_gpu"
+    monkeypatch.setattr(path, lambda: through_the_host)
     model, reference = (x.cuda() for x in twins(mlp))
     batches = [(x.cuda(), y.cuda()) for x, y in labelled()]
     plain_loop(reference, groups(batches, 3), cross_entropy)

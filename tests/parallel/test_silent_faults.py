@@ -1,5 +1,6 @@
 """What forward writes, process-wide switches, and values that are hard to split or to join."""
 
+import copy
 import gc
 import threading
 import weakref
@@ -101,6 +102,7 @@ def test_a_result_that_forward_keeps_is_not_reported():
     for is_training in (False, False, True, True, False, False):
         with torch.set_grad_enabled(is_training):
             parallel(labelled()[1][0])
+        copy.deepcopy(model)
     assert len(model[1].kept) == 6
 
 

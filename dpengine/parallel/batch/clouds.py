@@ -32,7 +32,7 @@ def join(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(renumbered)
 
 
-def look_like_coordinates(array: Tensor, name: str) -> bool:
+def look_like_coordinates(array: Tensor, name: str = "") -> bool:
     """Whether this has the form that collate functions give: clouds numbered from 0 on.
 
     Other dtypes than int32 are common in other data, so they need several clouds in order, and

@@ -37,7 +37,10 @@ class CopyThroughHost(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return CopyThroughHost.apply(grad, ctx.source), None  # type: ignore[no-untyped-call]
+        copy = CopyThroughHost.apply(grad, ctx.source)  # type: ignore[no-untyped-call]
+        # Autograd makes the next node wait only for this node's stream, which is on `grad`'s GPU.
+        torch.cuda.current_stream(grad.device).wait_stream(torch.cuda.current_stream(ctx.source))
+        return copy, None
 
 
 @contextmanager

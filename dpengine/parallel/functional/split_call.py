@@ -1,7 +1,8 @@
 """One call of a module, split over several devices. The module itself is the first replica."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dpengine import _torch_compat as compat
 from dpengine.errors import InexactWarning, RuntimeUsageError, raising_as
 from dpengine.parallel.batch.join import Joiner
 from dpengine.parallel.batch.move import cloned, move
@@ -80,7 +82,7 @@ def _apply_replicas(
     origin.divergence.note_state(module)
     watch = VersionWatch(tensors := list(chain(graph.tensors, *rows)))
 
-    with merging_statistics(merged):
+    with _without_new_history(graph.modules), merging_statistics(merged):
         arguments = list(zip(replicas, shards, devices, strict=False))
         outputs = parallel_apply([_call] * len(shards), arguments, devices=devices)
 
@@ -98,6 +100,26 @@ def _apply_replicas(
         origin.reported.update(names)
         warnings.warn(divergence.describe(names), InexactWarning, stacklevel=2)
     return outputs
+
+
+@contextmanager
+def _without_new_history(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """A result that forward keeps would be one shard's, and its graph would break `deepcopy`."""
+    plain = [x for x in modules if not isinstance(x, torch.jit.ScriptModule)]
+    before = [dict(vars(module)) for module in plain]
+    yield
+    for module, earlier in zip(plain, before, strict=True):
+        for name in _with_history(attributes := vars(module)):
+            if name in earlier:
+                attributes[name] = earlier[name]
+            else:
+                del attributes[name]
+        for name in _with_history(buffers := compat.own_buffers(module)):
+            buffers[name] = buffers[name].detach()
+
+
+def _with_history(table: dict[str, Any]) -> list[str]:
+    return [name for name, x in table.items() if isinstance(x, torch.Tensor) and not x.is_leaf]
 
 
 def _call(module: nn.Module, shard: Shard, device: torch.device) -> Any:
