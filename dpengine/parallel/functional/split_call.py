@@ -82,13 +82,14 @@ def _apply_replicas(
     origin.divergence.note_state(module)
     watch = VersionWatch(tensors := list(chain(graph.tensors, *rows)))
 
-    with _without_new_history(graph.modules), merging_statistics(merged):
-        arguments = list(zip(replicas, shards, devices, strict=False))
-        outputs = parallel_apply([_call] * len(shards), arguments, devices=devices)
+    with _without_new_history(graph.modules):
+        with merging_statistics(merged):
+            arguments = list(zip(replicas, shards, devices, strict=False))
+            outputs = parallel_apply([_call] * len(shards), arguments, devices=devices)
+        written = set(map(id, watch.written()))
+        unwritten = None if is_thorough else set(map(id, tensors)) - written
+        flags = origin.divergence.flags(replicas, {id(x.master) for x in merged}, unwritten)
 
-    written = set(map(id, watch.written()))
-    unwritten = None if is_thorough else set(map(id, tensors)) - written
-    flags = origin.divergence.flags(replicas, {id(x.master) for x in merged}, unwritten)
     names = divergence.flagged(flags, devices[0])
     columns = zip(graph.tensors, *rows, strict=True)
     edited = {id(each[0]) for each in columns if not written.isdisjoint(map(id, each))}

@@ -23,6 +23,7 @@ class Divergence:
 
     def __init__(self) -> None:
         self._names: set[str] = set()
+        self._results: set[str] = set()  # they have had a gradient history
         self._compared: set[str] = set()
 
     def note_state(self, master: nn.Module) -> None:
@@ -32,7 +33,7 @@ class Divergence:
             registered = dict(chain(master.named_parameters(), master.named_buffers()))
             tensors = {name for name, x in state_of(master) if isinstance(x, Tensor)}
             names -= tensors - registered.keys() - self._names
-        self._names = names
+        self._names = names - self._results
 
     def flags(
         self,
@@ -50,6 +51,7 @@ class Divergence:
         for name in filter(self._names.__contains__, states[0]):
             first, *others = values = [state.get(name) for state in states]
             if not _is_lasting(first):
+                self._results.add(name)
                 continue
             if unwritten is not None and isinstance(first, Tensor):
                 if name in self._compared or all(id(x) in unwritten for x in values):

@@ -116,6 +116,6 @@ def joined(batches: Sequence[Any]) -> Any:
 
 
 def _marked(leaf: Any) -> Any:
-    if clouds.look_like_coordinates(leaf):
+    if isinstance(leaf, Tensor) and clouds.look_like_coordinates(leaf):
         return Clouds(leaf)
     return Shared(leaf) if isinstance(leaf, Tensor) and not leaf.ndim else leaf
