@@ -1,6 +1,7 @@
 """`cuda_graphs=True` gives the eager step's results, or says why it runs eagerly."""
 
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -65,6 +66,16 @@ def noisy():
     return nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Dropout(), mlp())
 
 
+def replays_due(steps, places):
+    """A GPU replays a shape that it has had twice in earlier steps."""
+    seen, due = Counter(), 0
+    for step in steps:
+        dealt = [(i % len(places), len(x)) for i, (x, _) in enumerate(step)]
+        due += sum(seen[i, size] >= 2 for i, size in dealt if places[i].type == "cuda")
+        seen.update(dealt)
+    return due
+
+
 @pytest.mark.parametrize("per_step", [3, 6, 5])
 def test_uneven_batches_give_the_plain_loops_weights(devices, replays, per_step):
     model, reference = twins(mlp)
@@ -76,7 +87,7 @@ def test_uneven_batches_give_the_plain_loops_weights(devices, replays, per_step)
         history["train/loss"], plain_loop(reference, groups(batches, per_step), cross_entropy)
     )
     assert_same_weights(model, reference)
-    assert len(replays) >= 6 * sum(device.type == "cuda" for device in devices(3))
+    assert len(replays) == replays_due(groups(batches, per_step), devices(3))
 
 
 @unsynced
