@@ -24,20 +24,22 @@ class InjectedError(Exception):
 def soak(setup, steps=10_000, settled=1000):
     """Three replicas with synced BatchNorm, which skip batches and fail at random."""
     chance, injected = random.Random(0), []
+    # A generator that the step holds is put back after an error, which would then come for ever.
+    draws = iter(chance.random, None)
 
     def fail_sometimes(*_):
-        if chance.random() < 0.002:
+        if next(draws) < 0.002:
             injected.append(None)
             raise InjectedError
 
     def step(model, batch):
-        if chance.random() < 0.1:
+        if next(draws) < 0.1:
             return None
         hidden = model[:3](batch[0])
         fail_sometimes()
         hidden.register_hook(fail_sometimes)
         loss = dp.counted(F.cross_entropy, model[3:](hidden), batch[1])
-        return None if chance.random() < 0.1 else loss
+        return None if next(draws) < 0.1 else loss
 
     def block(width):
         return nn.Linear(width, 128), nn.BatchNorm1d(128), nn.ReLU()
