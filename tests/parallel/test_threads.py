@@ -186,16 +186,19 @@ def test_no_tensor_waits_for_the_garbage_collector(replicas):
             gc.collect()
             gc.set_debug(gc.DEBUG_SAVEALL)  # the first epoch's imports have garbage of their own
 
-    model = torch.nn.Sequential(*mlp(), torch.nn.BatchNorm1d(3)).double()
-    hooks = [dp.hooks.Checkpoint("1 step"), dp.hooks.WeightAverage(), Probe()]
-    options = {"step": step, "sync_bn": True, "run_dir": "run", "hooks": hooks}
-    engine = engine_for(model, ["cpu"] * replicas, **options)
+    gc.freeze()  # what earlier tests left behind may become garbage at any time
     try:
+        model = torch.nn.Sequential(*mlp(), torch.nn.BatchNorm1d(3)).double()
+        hooks = [dp.hooks.Checkpoint("1 step"), dp.hooks.WeightAverage(), Probe()]
+        options = {"step": step, "sync_bn": True, "run_dir": "run", "hooks": hooks}
+        engine = engine_for(model, ["cpu"] * replicas, **options)
         engine.fit(labelled([5, 7, 4, 6]), labelled([3, 4]), epochs=3)
+        gc.collect()
         assert not [x for x in held_by_cycles(gc.garbage) if issubclass(type(x), torch.Tensor)]
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
+        gc.unfreeze()
 
 
 def every_hook():
