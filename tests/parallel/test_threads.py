@@ -10,7 +10,7 @@ import sysconfig
 import threading
 import time
 import weakref
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -174,6 +174,36 @@ def held_by_cycles(garbage):
         garbage = rest
 
 
+@contextmanager
+def no_tensor_in_cycles():
+    """Yield a function that starts the watch, after which no new tensor may end up in a cycle."""
+
+    def start():
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+
+    # What earlier tests left behind, such as the compiler's fake tensors, may become garbage at
+    # any time. Frozen objects are never collected, so they can't be taken for this test's.
+    gc.freeze()
+    try:
+        yield start
+        assert gc.get_debug() == gc.DEBUG_SAVEALL
+        gc.collect()
+        assert not [x for x in held_by_cycles(gc.garbage) if issubclass(type(x), torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+        gc.unfreeze()
+
+
+def test_the_watch_for_cycles_finds_one():
+    with pytest.raises(AssertionError), no_tensor_in_cycles() as start:
+        start()
+        cycle = [torch.ones(1)]
+        cycle.append(cycle)
+        del cycle
+
+
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_no_tensor_waits_for_the_garbage_collector(replicas):
     def step(model, batch):
@@ -183,22 +213,14 @@ def test_no_tensor_waits_for_the_garbage_collector(replicas):
 
     class Probe:
         def on_epoch_end(self, state):
-            gc.collect()
-            gc.set_debug(gc.DEBUG_SAVEALL)  # the first epoch's imports have garbage of their own
+            start()  # the first epoch's imports have garbage of their own
 
-    gc.freeze()  # what earlier tests left behind may become garbage at any time
-    try:
+    with no_tensor_in_cycles() as start:
         model = torch.nn.Sequential(*mlp(), torch.nn.BatchNorm1d(3)).double()
         hooks = [dp.hooks.Checkpoint("1 step"), dp.hooks.WeightAverage(), Probe()]
         options = {"step": step, "sync_bn": True, "run_dir": "run", "hooks": hooks}
         engine = engine_for(model, ["cpu"] * replicas, **options)
         engine.fit(labelled([5, 7, 4, 6]), labelled([3, 4]), epochs=3)
-        gc.collect()
-        assert not [x for x in held_by_cycles(gc.garbage) if issubclass(type(x), torch.Tensor)]
-    finally:
-        gc.set_debug(0)
-        gc.garbage.clear()
-        gc.unfreeze()
 
 
 def every_hook():
@@ -246,15 +268,9 @@ def test_a_model_goes_with_its_engine_without_the_garbage_collector(replicas, en
         shutil.rmtree("mirror", ignore_errors=True)
 
     trial("first")  # imports have garbage of their own
-    gc.collect()
-    gc.set_debug(gc.DEBUG_SAVEALL)
-    try:
+    with no_tensor_in_cycles() as start:
+        start()
         trial("second")
-        gc.collect()
-        assert not [x for x in held_by_cycles(gc.garbage) if issubclass(type(x), torch.Tensor)]
-    finally:
-        gc.set_debug(0)
-        gc.garbage.clear()
 
 
 def test_threads_end_with_their_engine():
