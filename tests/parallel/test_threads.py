@@ -197,11 +197,13 @@ def no_tensor_in_cycles():
 
 
 def test_the_watch_for_cycles_finds_one():
-    with pytest.raises(AssertionError), no_tensor_in_cycles() as start:
+    def leak(start):
         start()
         cycle = [torch.ones(1)]
         cycle.append(cycle)
-        del cycle
+
+    with pytest.raises(AssertionError), no_tensor_in_cycles() as start:
+        leak(start)
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
