@@ -22,6 +22,7 @@ from dpengine.training.losses.quantity import Mean, Sum
 from dpengine.training.losses.whole_batch import WholeBatch
 from dpengine.training.optim.precision import Precision
 from dpengine.training.optim.schedules import warmup_and_decay
+from dpengine.training.optim.update import Update
 from dpengine.training.state import State
 from dpengine.training.step_functions import PreparedStep
 from dpengine.version import __version__
@@ -46,6 +47,7 @@ __all__ = [
     "Shared",
     "State",
     "Sum",
+    "Update",
     "UsageError",
     "WholeBatch",
     "__version__",

@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -17,7 +18,7 @@ from dpengine.hooks.defaults import assemble
 from dpengine.hooks.faults import Faults
 from dpengine.hooks.mirror import Mirror
 from dpengine.hooks.validation import Validation
-from dpengine.log import logger, plural, recording
+from dpengine.log import logger, plural, recording, silenced
 from dpengine.parallel.device.current import current_device
 from dpengine.parallel.device.resolve import Devices
 from dpengine.parallel.replica.replicas import Replicas
@@ -29,18 +30,22 @@ from dpengine.training.checkpoint import checkpoint_file, store
 from dpengine.training.data.loaders import is_one_shot, require_loader
 from dpengine.training.history import History
 from dpengine.training.hook_list import HookList
+from dpengine.training.inference import Loaders
 from dpengine.training.loop import Fit
-from dpengine.training.optim.optimization import Optimization, Optimizers, Schedulers
+from dpengine.training.optim.optimization import Optimization, Optimizers, Schedulers, move_to
 from dpengine.training.optim.precision import Precision
+from dpengine.training.optim.update import Update, named
 from dpengine.training.run import Run
 from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step_functions import (
+    Evaluation,
     Learner,
     Step,
     default_prediction,
     default_step,
     on_model,
 )
+from dpengine.training.step_types import UpdatePlan
 
 PathLike = str | os.PathLike[str]
 
@@ -57,6 +62,8 @@ class Engine:
         optimizer: One or several, over the model's parameters. The default is AdamW.
         scheduler: One or several, stepped after each update, or a function
             `(optimizer, total_steps) -> scheduler`.
+        updates: Several `dp.Update`s for each step, as a GAN needs. They take the place of `step`,
+            `loss`, `optimizer`, `scheduler` and `clip_norm`.
         batches_per_step: Loader batches in one update; by default one per device. More than that
             are accumulated.
         split: Scatter each batch over the devices. `batches_per_step` then defaults to 1.
@@ -68,6 +75,7 @@ class Engine:
         run_dir: For logs and checkpoints. None: a new folder under runs/. False: write nothing.
         hooks: Each replaces the default hook of its type.
         default_hooks: False leaves out the progress bar, the logs and checkpoints.
+        quiet: Print no messages and no progress bars. Warnings and the run folder are as usual.
     """
 
     def __init__(
@@ -79,6 +87,7 @@ class Engine:
         loss: Callable[..., Any] | None = None,
         optimizer: Optimizers = None,
         scheduler: Schedulers = None,
+        updates: Iterable[Update] | None = None,
         batches_per_step: int | None = None,
         split: bool = False,
         precision: str | Precision = "fp32",
@@ -89,26 +98,36 @@ class Engine:
         run_dir: PathLike | Literal[False] | None = None,
         hooks: Iterable[object] = (),
         default_hooks: bool = True,
+        quiet: bool = False,
     ) -> None:
         _check_arguments(model, step, loss)
         require_positive("batches_per_step", batches_per_step)
         precision = precision if isinstance(precision, Precision) else Precision(precision)
-        self.model = model
+        self.model, self._is_quiet = model, quiet
         self._lock = threading.RLock()
         self.devices = own_devices(devices)
         self._world = world = world_for(self.devices)
         learner = Learner(model, loss)
+        if updates is None:
+            function = default_step if step is None else on_model(step)
+            plans = [UpdatePlan(function, Optimization(learner, optimizer, scheduler, clip_norm))]
+        elif any(each is not None for each in (step, loss, optimizer, scheduler, clip_norm)):
+            raise UsageError(
+                "updates= takes the place of step=, loss=, optimizer=, scheduler= and clip_norm=. "
+                "Give those to each dp.Update."
+            )
+        else:
+            plans = [_plan_of(update, learner) for update in named(updates)]
         self._run = Run(
             ReplicaRunner(Replicas(learner, self.devices, world), split, precision, sync_bn),
-            default_step if step is None else on_model(step),
-            Optimization(learner, optimizer, scheduler, clip_norm),
+            plans,
             HookList(assemble(hooks, default_hooks)),
             batches_per_step,
             seed,
             cuda_graphs,
         )
         validations = (hook for hook in self._run.hooks.hooks if isinstance(hook, Validation))
-        self._run.validation_step = next(validations).step
+        self._run.validations = [Evaluation(hook.step, hook.gradients) for hook in validations]
         faults = (hook for hook in self._run.hooks.hooks if isinstance(hook, Faults))
         self._run.stuck_after = next(faults).stuck_after
         self._use_run_dir(store.local_path(run_dir).absolute() if run_dir else None)
@@ -129,20 +148,21 @@ class Engine:
     def fit(
         self,
         loader: Iterable[Any],
-        val_loader: Iterable[Any] | None = None,
+        val_loader: Loaders | None = None,
         epochs: int | None = None,
         steps: int | None = None,
         resume: bool | PathLike = False,
     ) -> History:
         """Train until the run has made `epochs` or `steps` in all; with neither, one more epoch.
 
+        `val_loader` may be a mapping of names to loaders, whose scores go under `val/<name>/`.
         `resume=True` first loads the run folder's last checkpoint; a path or URL loads that one.
         """
         require_loader(loader, "The loader")
         if val_loader is not None:
-            require_loader(val_loader, "val_loader")
-            if is_one_shot(val_loader):
+            if any(map(is_one_shot, _checked_loaders(val_loader, "val_loader"))):
                 raise UsageError("val_loader is read many times. Pass a DataLoader or a list.")
+            self._run.evaluation_step(None, None)  # a missing step must not wait for an epoch
         require_positive("epochs", epochs)
         require_positive("steps", steps)
         if resume is True and (self.run_dir is None or self._wants_default_dir):
@@ -163,17 +183,22 @@ class Engine:
                 fit.execute(val_loader)
         return self._run.history
 
-    def evaluate(self, loader: Iterable[Any], step: Step | None = None) -> dict[str, Any]:
-        """What the step reports, merged over every batch, in eval mode and without gradients.
+    def evaluate(
+        self, loader: Loaders, step: Step | None = None, *, gradients: bool | None = None
+    ) -> dict[str, Any]:
+        """What the step reports, merged over every batch, in eval mode.
 
-        The default step is the `Validation` hook's, if it has one, and otherwise training's.
+        A mapping of loaders gives scores named `<name>/<score>`. With `gradients`, the step may
+        differentiate the model. That and the step default to the `Validation` hook's, and the
+        step otherwise to training's.
         """
-        require_loader(loader, "The loader")
+        _checked_loaders(loader, "The loader")
+        function = self._run.evaluation_step(step, gradients)
         with self._in_use():
             with self._world.together():
                 self._place_model()
                 self._world.align(self._run.learner)
-            return self._run.evaluate(loader, step)
+            return inference.by_name(loader, partial(self._run.evaluate, function=function))
 
     def predict(self, loader: Iterable[Any], step: Step | None = None) -> Iterator[Any]:
         """Lazily, one output per batch: in loader order, detached and on the CPU."""
@@ -181,16 +206,18 @@ class Engine:
         own_step = default_prediction if step is None else on_model(step)
         return self._lazily_on_devices(inference.predict(self._run.runner, loader, own_step))
 
-    def check(self, loader: Iterable[Any]) -> CheckReport:
-        """Compare the devices with one, on the loader's first batches, and print what was found.
+    def check(self, loader: Iterable[Any], val_loader: Loaders | None = None) -> CheckReport:
+        """Compare the devices with one, on the loaders' first batches, and print what was found.
 
+        Without a `val_loader`, validation is checked on the training batches.
         Weights, gradients, optimizers and random generators are left as they were.
         """
         require_loader(loader, "The loader")
+        val_loaders = [] if val_loader is None else _checked_loaders(val_loader, "val_loader")
         with self._in_use():
             self._place_model()
-            report = check(self._run, loader)
-        logger.info(str(report))
+            report = check(self._run, loader, val_loaders)
+            logger.info(str(report))
         return report
 
     def save(self, path: PathLike) -> None:
@@ -199,7 +226,8 @@ class Engine:
 
     def export(self, path: PathLike) -> None:
         """Write the model's state dict alone, for `load_state_dict` or `dp.load_weights`."""
-        self._write(path, lambda: checkpoint_file.on_host(self.model.state_dict()))
+        with self._in_use(), self._run.updates.evaluating():
+            self._write(path, lambda: checkpoint_file.on_host(self.model.state_dict()))
 
     def load(self, path: PathLike) -> None:
         """Return to a checkpoint, from which a later `fit` continues.
@@ -236,7 +264,7 @@ class Engine:
                 "thread an Engine and a model of its own."
             )
         try:
-            with current_device(*self.devices):
+            with current_device(*self.devices), silenced(self._is_quiet):
                 yield
         finally:
             self._lock.release()
@@ -244,14 +272,14 @@ class Engine:
     def _place_model(self) -> None:
         """The user, or another Engine, may have moved it since the last call."""
         with self._in_use(), torch.inference_mode(False), torch.no_grad():
-            self._run.optimization.move_to(self.devices[0])
+            move_to(self._run.learner, self._run.updates.optimizers, self.devices[0])
 
     def _lazily_on_devices(self, outputs: Generator[Any, None, None]) -> Iterator[Any]:
         """Between items, the caller's own device is current again."""
         self._place_model()
         with closing(outputs):
             while True:
-                with self._in_use():
+                with self._in_use(), self._run.updates.evaluating():
                     output = list(islice(outputs, 1))
                 if not output:
                     return
@@ -292,6 +320,26 @@ class Engine:
                 "with fit(..., resume=True)."
             )
         self._owns_dir = True
+
+
+def _plan_of(update: Update, learner: Learner) -> UpdatePlan:
+    optimization = Optimization(
+        learner,
+        update.optimizer,
+        update.scheduler,
+        update.clip_norm,
+        update.closure,
+        owns_its_gradients=True,
+    )
+    return UpdatePlan(on_model(update.step), optimization, update.name, update.every)
+
+
+def _checked_loaders(loaders: Loaders, what: str) -> list[Iterable[Any]]:
+    is_named = isinstance(loaders, Mapping) and len(loaders) > 0
+    each = {f"{what}[{name!r}]": loaders[name] for name in loaders} if is_named else {what: loaders}  # type: ignore[index]
+    for name, loader in each.items():
+        require_loader(loader, name)
+    return list(each.values())
 
 
 def _check_arguments(model: object, step: object, loss: object) -> None:

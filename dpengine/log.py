@@ -36,6 +36,7 @@ class _LogFile:
 
 # Two threads may each run a fit, and each fit has its own file.
 _log_file: ContextVar[_LogFile | None] = ContextVar("log_file", default=None)
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 class _Terminal:
@@ -64,7 +65,7 @@ terminal: Any = _Terminal()
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.INFO and is_main_process():
+        if record.levelno >= logging.INFO and is_printing():
             tqdm.write(record.getMessage(), file=terminal)  # above any progress bar
         if file := _log_file.get():
             file.waiting.append(self.format(record) + "\n")
@@ -112,6 +113,20 @@ def record_to(path: Path) -> None:
     if file := _log_file.get():
         file.path = path
         file.flush()
+
+
+@contextmanager
+def silenced(is_quiet: bool) -> Iterator[None]:
+    """If so, messages and progress bars are not printed inside. Warnings and log.txt remain."""
+    token = _is_quiet.set(is_quiet)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
+def is_printing() -> bool:
+    return is_main_process() and not _is_quiet.get()
 
 
 def is_main_process() -> bool:

@@ -79,7 +79,8 @@ class Checkpoint:
         # The saving waits for this hook's turn, when the others have seen the score too.
         self._is_saved = False
         try:
-            self._is_best |= self._best.is_beaten_by(score_of(state, self._best.name, self))
+            if (score := score_of(state, self._best.name, self)) is not None:
+                self._is_best |= self._best.is_beaten_by(score)
         except UsageError:
             if self._is_named:
                 self._save(state)  # a misspelt name must not cost the training so far

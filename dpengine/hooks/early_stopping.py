@@ -32,8 +32,8 @@ class EarlyStopping:
         self._stop_if_out_of_patience(state)
 
     def on_evaluation(self, state: State) -> None:
-        if not state.ending:
-            improved = self._best.is_beaten_by(score_of(state, self._best.name, self))
+        if not state.ending and (score := score_of(state, self._best.name, self)) is not None:
+            improved = self._best.is_beaten_by(score)
             self._misses = 0 if improved else self._misses + 1
             self._stop_if_out_of_patience(state)
 

@@ -6,7 +6,7 @@ from numbers import Real
 
 from tqdm import tqdm
 
-from dpengine.log import logger, terminal
+from dpengine.log import is_printing, logger, terminal
 from dpengine.training.state import State
 from dpengine.training.trigger import Trigger
 
@@ -24,8 +24,10 @@ class Progress:
         self._trigger.start()
         self._started = time.monotonic()
         self._first_step = self._printed_step = state.step
-        self._loss = ""
-        self._plain = not (state.is_main and (terminal.isatty() or "ipykernel" in sys.modules))
+        self._losses: dict[str, float] = {}
+        # The updates that are not due in a step keep their latest loss.
+        self._names = [f"{name}/loss" for name in state.config.get("updates", ())] or ["loss"]
+        self._plain = not (is_printing() and (terminal.isatty() or "ipykernel" in sys.modules))
         self._bar = state.cleanup.enter_context(
             tqdm(
                 total=state.total_steps,
@@ -38,11 +40,10 @@ class Progress:
         )
 
     def on_step_end(self, state: State) -> None:
-        if "loss" in state.values:
-            self._loss = f"loss {state.values['loss']:.4g}"
+        self._losses |= {name: state.values[name] for name in self._names if name in state.values}
         if not self._plain:
             self._bar.set_description_str(f"epoch {state.epoch + 1}", refresh=False)
-            self._bar.set_postfix_str(self._loss, refresh=False)
+            self._bar.set_postfix_str(self._described_losses(), refresh=False)
             self._bar.update()
         elif self._trigger.after_step(state.step) or state.step == self._first_step + 1:
             self._print_line(state)
@@ -52,21 +53,25 @@ class Progress:
             self._print_line(state)
 
     def on_evaluation(self, state: State) -> None:
-        # Scores with a slash, such as one per class, would not fit on a line.
+        # Nested scores, such as one per class, would not fit on a line.
         numbers = {name: score for name, score in state.scores.items() if isinstance(score, Real)}
-        shown = [name for name in numbers if "/" not in name] or list(numbers)
+        depth = min((name.count("/") for name in numbers), default=0)
+        shown = [name for name in numbers if name.count("/") == depth]
         scores = ", ".join(f"{name} {numbers[name]:.4g}" for name in shown)
         logger.info(f"Validation at step {state.step}: {scores}")
 
     def on_fit_end(self, state: State) -> None:
         self._print_line(state)
 
+    def _described_losses(self) -> str:
+        return ", ".join(f"{name} {loss:.4g}" for name, loss in self._losses.items())
+
     def _print_line(self, state: State) -> None:
         if not self._plain or self._printed_step == state.step:
             return
         self._printed_step = state.step
         rate = (state.step - self._first_step) / max(time.monotonic() - self._started, 1e-9)
-        parts = [f"step {state.step}", self._loss, f"{rate:.2f} steps/s"]
+        parts = [f"step {state.step}", self._described_losses(), f"{rate:.2f} steps/s"]
         if state.total_steps is not None:
             left = max(0, state.total_steps - state.step) / rate
             parts[0] += f"/{state.total_steps}"

@@ -52,7 +52,8 @@ class Record:
         if state.run_dir and self._trigger.after_step(state.step):
             self._write_config(state)
             self._write_history(state.history, whole=self._counts.total() >= 2 * self._replaced_at)
-            logger.debug(f"Step {state.step}: loss {state.values.get('loss', math.nan):.4g}")
+            losses = (f"{k} {x:.4g}" for k, x in state.values.items() if f"/{k}".endswith("/loss"))
+            logger.debug(f"Step {state.step}: {', '.join(losses)}")
 
     def _finish(self, state: State, _: object, error: BaseException | None, __: object) -> None:
         self._write_config(state)

@@ -25,12 +25,15 @@ class Schedule:
             raise UsageError("Give a scheduler to scheduler= or to Schedule, not to both.")
 
     def on_epoch_end(self, state: State) -> None:
-        if not isinstance(self._scheduler, ReduceLROnPlateau):
+        if hasattr(self._scheduler, "step_update"):  # timm's style
+            self._scheduler.step(state.epoch)
+        elif not isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step()
 
     def on_evaluation(self, state: State) -> None:
-        if isinstance(self._scheduler, ReduceLROnPlateau) and not state.ending:
-            self._scheduler.step(score_of(state, self._watch, self))
+        is_watching = isinstance(self._scheduler, ReduceLROnPlateau) and not state.ending
+        if is_watching and (score := score_of(state, self._watch, self)) is not None:
+            self._scheduler.step(score)  # type: ignore[arg-type]
 
     def state_dict(self) -> dict[str, Any]:
         return self._scheduler.state_dict()

@@ -1,6 +1,7 @@
 """A validation score that a hook follows."""
 
 import math
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -8,8 +9,20 @@ from dpengine.errors import UsageError
 from dpengine.training.state import State
 
 
-def score_of(state: State, name: str, hook: object) -> float:
-    score = state.scores.get(name.removeprefix("val/"))
+def full_name(state: State, name: str) -> str:
+    """Among named validation sets, a score without a set's name is that of the first."""
+    name = name.removeprefix("val/")
+    sets = state.val_loader if isinstance(state.val_loader, Mapping) else ()
+    if not sets or any(name.startswith(f"{each}/") for each in sets):
+        return name
+    return f"{next(iter(sets))}/{name}"
+
+
+def score_of(state: State, name: str, hook: object) -> float | None:
+    """The latest evaluation's score, or None if that was not the run's own validation."""
+    if not state.is_validation:
+        return None
+    score = state.scores.get(full_name(state, name))
     if not isinstance(score, Real):
         raise UsageError(
             f"{type(hook).__name__} watches {name!r}, but validation reports no number of that "

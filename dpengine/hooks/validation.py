@@ -10,11 +10,14 @@ from dpengine.training.trigger import Trigger
 class Validation:
     """Evaluates `fit`'s `val_loader` at an interval and at the end, by its own `step` if given.
 
+    With `gradients`, the step may differentiate the model, as a physics loss does.
     One that a signal or an error cuts short is made up for when the run resumes.
     """
 
-    def __init__(self, every: str = "1 epoch", step: Step | None = None) -> None:
-        self._trigger, self.step = Trigger(every), step
+    def __init__(
+        self, every: str = "1 epoch", step: Step | None = None, *, gradients: bool = False
+    ) -> None:
+        self._trigger, self.step, self.gradients = Trigger(every), step, gradients
         self._is_owed = False
         self._last_step: int | None = None
 
@@ -51,7 +54,7 @@ class Validation:
             return
         self._is_owed, earlier = not state.ending, state.scores
         try:
-            state.validate(self.step)
+            state.validate(self.step, gradients=self.gradients)
         finally:
             if state.scores is not earlier:  # it counts even if a hook then failed
                 self._is_owed, self._last_step = False, state.step

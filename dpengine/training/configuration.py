@@ -12,7 +12,11 @@ from dpengine.version import __version__
 
 
 def configuration_of(run: Run) -> dict[str, Any]:
-    runner, optimization, model = run.runner, run.optimization, run.learner.model
+    runner, model = run.runner, run.learner.model
+    optimizations = [update.optimization for update in run.updates]
+    updates = {
+        x.name: {"every": x.every, "clip_norm": x.optimization.clip_norm} for x in run.updates
+    }
     return {
         "model": type(model).__name__,
         "devices": list(map(_described, runner.replicas.devices)),
@@ -22,13 +26,14 @@ def configuration_of(run: Run) -> dict[str, Any]:
         "split": runner.sharder.split,
         "sync_bn": runner.sync_bn.all_layers,
         "cuda_graphs": run.cuda_graphs,
-        "clip_norm": optimization.clip_norm,
+        **({"clip_norm": optimizations[0].clip_norm} if None in updates else {"updates": updates}),
         "seed": run.seed,
         "optimizers": [
             {"type": type(each).__name__, **_settings(optimization.defaults_in_force(number))}
+            for optimization in optimizations
             for number, each in enumerate(optimization.optimizers)
         ],
-        "schedulers": [type(each).__name__ for each in optimization.schedulers],
+        "schedulers": [type(each).__name__ for x in optimizations for each in x.schedulers],
         "hooks": [type(each).__name__ for each in run.hooks.hooks],
         "versions": {
             "dpengine": __version__,

@@ -10,6 +10,7 @@ from dpengine.errors import UsageError
 
 EVENTS = (
     "on_fit_start",
+    "on_epoch_start",
     "on_step_start",
     "on_gradients",  # summed on the master, not yet clipped or applied
     "on_step_end",

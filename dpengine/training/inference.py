@@ -1,6 +1,6 @@
 """Evaluation and prediction on all replicas."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from dpengine.parallel.batch.split import in_batch_order
 from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.functional.gather import gather
 from dpengine.parallel.replica import divergence
+from dpengine.parallel.replica.divergence import CounterWatch
 from dpengine.training.data.loaders import shared_seed
 from dpengine.training.data.sharder import Rounds
 from dpengine.training.losses.meters import Meters
@@ -20,6 +21,19 @@ from dpengine.training.losses.report import Report, read_evaluation_output
 from dpengine.training.recovery import Recovery
 from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step_functions import Learner, LearnerStep
+
+Loaders = Iterable[Any] | Mapping[str, Iterable[Any]]
+"""One loader, or several by name."""
+
+
+def by_name(
+    loaders: Loaders, scores_of: Callable[[Iterable[Any]], dict[str, Any]]
+) -> dict[str, Any]:
+    """Each loader's scores, with the loader's name in front if it has one."""
+    if not isinstance(loaders, Mapping):
+        return scores_of(loaders)
+    each = {name: scores_of(loader) for name, loader in loaders.items()}
+    return {f"{name}/{key}": x for name, scores in each.items() for key, x in scores.items()}
 
 
 def evaluate(
@@ -33,19 +47,23 @@ def evaluate(
         return reports
 
     meters, recovery, seen = Meters(runner.devices[0], runner.world), Recovery(runner), 0
-    with evaluating(runner.replicas.master):
-        for rounds in _single_rounds(runner, loader):
+    master, counters = runner.replicas.master, list[str]()
+    with evaluating(master), _explaining_lack_of_gradients():
+        for number, rounds in enumerate(_single_rounds(runner, loader)):
             if not seen:
                 runner.sync(step, rounds)
+            # A cache is filled in the first round, so the second is watched, if there is one.
+            watch = CounterWatch(master) if number < 2 and len(rounds[0]) > 1 else None
             for report in recovery.run(partial(score, seen), iter([rounds])):
                 meters.add(report)
+            counters = watch.changed() if watch else counters
             if not seen:
                 busy = len(runner.world.own(rounds[0]))
             meters.flush()
             meters.metrics.update()
             seen += len(rounds[0])
         if seen:
-            _warn_of_writes(runner, busy)
+            _warn_of_writes(runner, busy, counters)
     if not seen:
         raise UsageError(
             "The evaluation loader gave no batches. Check its data set and drop_last, and that "
@@ -82,15 +100,38 @@ def predict(
             yield from results
 
 
-def _warn_of_writes(runner: ReplicaRunner, busy: int) -> None:
-    """If forward has written since the last `sync`, compare the first `busy` replicas."""
-    replicas = runner.replicas
+def _warn_of_writes(runner: ReplicaRunner, busy: int, counters: Sequence[str] = ()) -> None:
+    """If forward has written since the last `sync`, compare the first `busy` replicas.
+
+    The `counters` have missed the other replicas' samples, even if all replicas agree on them.
+    """
+    replicas, names = runner.replicas, []
     replicas.check_clones()
     if (written := replicas.written()) or not replicas.clones_are_current:
         # A flag that is set in place may go with a weight that is set through `.data`.
         flags = replicas.compare(busy, suspects=replicas.tensors if written else ())
-        if names := divergence.flagged(flags, runner.devices[0]):
-            runner.warn(divergence.describe(names))
+        names = divergence.flagged(flags, runner.devices[0])
+    if names:
+        runner.warn(divergence.describe(names))
+    elif counters:
+        runner.warn(
+            f"Evaluation changes {divergence.listed(counters)} in the model, where each replica "
+            "sees only its own samples. To count or measure over all of them, return a dp.Sum, "
+            "dp.Mean or dp.Metric from the step."
+        )
+
+
+@contextmanager
+def _explaining_lack_of_gradients() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "does not require grad" in str(error):
+            error.add_note(
+                "Evaluation runs without gradients. For a step that needs them, pass "
+                "hooks=[dp.hooks.Validation(gradients=True)], or gradients=True to evaluate."
+            )
+        raise
 
 
 def _single_rounds(runner: ReplicaRunner, loader: Iterable[Any]) -> Iterator[Rounds]:

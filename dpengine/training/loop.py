@@ -12,9 +12,12 @@ from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.replica.hazards import generators_in
 from dpengine.training.configuration import announce, configuration_of
 from dpengine.training.data.loaders import is_one_shot, length_of
+from dpengine.training.data.sharder import Rounds
+from dpengine.training.optim.schedule_length import RunLength
 from dpengine.training.run import Run
 from dpengine.training.signals import CutShort, Interruption, workers_may_be_signalled
 from dpengine.training.state import State
+from dpengine.training.step import TrainStep
 from dpengine.training.step_types import StepOptions, StepResult
 from dpengine.training.watchdog import watching
 
@@ -25,7 +28,7 @@ class Fit:
     def __init__(
         self, run: Run, loader: Iterable[Any], epochs: int | None, steps: int | None
     ) -> None:
-        loader = run.runner.sharder.loader(loader, training=True)
+        self._given_loader, loader = loader, run.runner.sharder.loader(loader, training=True)
         if epochs is None and steps is None:
             epochs = run.epoch + 1
         if epochs is not None and epochs - run.epoch > 1 and is_one_shot(loader):
@@ -61,23 +64,26 @@ class Fit:
                 "Engines alike; after an error, continue with resume=True."
             )
         run.world.align(run.learner)
-        run.optimization.prepare(self._total_steps)
+        run.updates.prepare(self._total_steps)
         run.cursor.use(self._loader)
-        run.own_generators.use(generators_in((run.learner, run.step_function)))
+        run.own_generators.use(generators_in((run.learner, *(x.function for x in run.updates))))
         run.runner.has_own_generators = bool(run.own_generators.generators)
         run.unsaved.note_start()
-        run.is_mid_update = False  # the user has chosen to go on
         # Switch to train mode only if the root is in eval mode. Single layers may be on purpose.
         if not run.learner.model.training:
             run.learner.train()
         if not self.is_complete:
             announce(run, self._steps_per_epoch)
+            self._check_schedules()
         run.is_stopping = False
         state = State(run, val_loader, self._steps_per_epoch, self._total_steps)
         replicas = run.runner.replicas
         with Interruption(run.world).deferred():
             with run.own_randomness(), replicas.training(), watching(run), state.cleanup:
-                state.cleanup.callback(run.train_step.graphs.release)
+                run.updates.is_training = True
+                state.cleanup.callback(setattr, run.updates, "is_training", False)
+                for update in run.updates:
+                    state.cleanup.callback(update.graphs.release)
                 state.cleanup.callback(run.runner.stager.take, ())
                 try:
                     self._loop(state)
@@ -88,13 +94,24 @@ class Fit:
                     raise
             run.world.exchange("ending a fit", None)  # torchrun kills all once one has left
 
+    def _check_schedules(self) -> None:
+        run, length = self._run, length_of(self._loader)
+        if length and self._total_steps and self._steps == math.inf:  # or the user counts steps
+            epochs = int(self._epochs)
+            for update in run.updates:
+                steps, batches = self._total_steps // update.every, length * epochs // update.every
+                lengths = RunLength(steps, batches, epochs, self._given_loader)
+                for advice in update.optimization.advice_on_schedules(lengths):
+                    run.runner.warn(advice)
+
     def _loop(self, state: State) -> None:
         run, first_step = self._run, self._run.step
         ran_dry = False
         run.runner.stopwatch.lap("hooks")
-        settings = run.optimization.group_values()
+        settings = {x.optimization: x.optimization.group_values() for x in run.updates}
         run.hooks.call("on_fit_start", state)
-        if run.optimization.note_edits(settings):
+        edits = [optimization.note_edits(before) for optimization, before in settings.items()]
+        if any(edits):
             state.config["optimizers"] = configuration_of(run)["optimizers"]
         for action in state.once_started:
             action(state)
@@ -103,6 +120,10 @@ class Fit:
                 if run.is_stopping:
                     with run.world.together():  # the others hear of it at their next message
                         raise CutShort
+                if not run.has_begun_epoch:
+                    run.has_begun_epoch = True
+                    run.finish_event("on_epoch_start", state)
+                    continue  # a hook may have asked to stop
                 batches, epoch_ended = self._take()
                 if run.step == first_step:
                     run.world.require_same(batches)
@@ -115,7 +136,9 @@ class Fit:
                 break
             if epoch_ended and not ran_dry and not state.interrupted:
                 run.cursor.end_epoch()
-                run.epoch += 1
+                run.epoch, run.has_begun_epoch = run.epoch + 1, False
+                for update in run.updates:
+                    update.optimization.end_epoch(run.epoch)
                 run.finish_event("on_epoch_end", state)
         state.ending = True
         if not ran_dry or run.step > first_step:  # what was learnt is saved before any error
@@ -146,29 +169,59 @@ class Fit:
         if state._batches_were_read:  # a hook may have edited them
             staged = None
         run.runner.stopwatch.lap("hooks")
-        state.loss_scale = run.train_step.loss_scale.value
-        before_update = partial(self._before_update, state)
-        options = StepOptions(
-            (run.seed, run.step), state.wants_outputs, staged, self._prefetch, before_update
-        )
-        drawn = run.own_generators.state_dict() if run.own_generators.generators else []
+        state.not_finite = []
+        if not (due := run.updates.due(run.step + 1)):
+            run.world.exchange("passing a step", None)  # signals travel with messages
         try:
-            run.train_step(batches, options)
+            for update in due:
+                self._update(update, batches, staged, state)
+        finally:  # once the last update is made, the step counts even if its scheduler fails
+            if not due or run.updates.has_passed(due[-1]):
+                self._end_step(len(batches), state)
+        state.batches, state.outputs = [], []
+
+    def _update(
+        self, update: TrainStep, batches: list[Any], staged: Rounds | None, state: State
+    ) -> None:
+        run, generators = self._run, self._run.own_generators
+        state.update, state.loss_scale = update.name, update.loss_scale.value
+        seed = (run.seed, run.step, *(update.name or "").encode())
+        rewind = partial(
+            generators.restore, generators.state_dict() if generators.generators else []
+        )
+        earlier_outputs = state.outputs
+
+        def on_gradient(result: StepResult) -> None:
+            state.values = run.updates.values | update.tagged(result.values)
+            state.outputs = earlier_outputs + result.outputs
+            state.grad_norm, state.skipped = result.grad_norm, False
+            run.hooks.call("on_gradients", state)
+
+        options = StepOptions(
+            seed, state.wants_outputs, staged, self._prefetch, rewind, on_gradient
+        )
+        try:
+            result = update(batches, options)
         except BaseException:
-            run.own_generators.restore(drawn)
+            rewind()
             raise
+        state.outputs, state.grad_norm = earlier_outputs + result.outputs, result.grad_norm
+        state.not_finite = sorted({*state.not_finite, *result.faulty_replicas})
+        run.updates.record(update, result)
+        if result.is_usable:
+            update.optimization.step_schedulers()
+        run.runner.stopwatch.lap("optimizer")
+
+    def _end_step(self, batches: int, state: State) -> None:
+        run, vitals = self._run, self._run.updates.vitals
+        state.values, state.skipped = run.updates.values, not run.updates.has_updated
+        state.update = None
+        run.updates.end_step()
         run.cursor.advance()
         run.step += 1
-        run.batches_taken += len(batches)
-        run.is_mid_update = False
-        try:
-            if not state.skipped:
-                run.optimization.step_schedulers()
-        finally:  # the weights have been updated, so the step counts whatever fails now
-            run.runner.stopwatch.lap("optimizer")
-            state.log_all("train", state.values)
-            run.finish_event("on_step_end", state)
-        state.batches, state.outputs = [], []
+        run.batches_taken += batches
+        state._log_groups({"train": state.values, "vitals": vitals})
+        run.finish_event("on_step_end", state)
 
     def _prefetch(self) -> None:
         run = self._run
@@ -176,11 +229,3 @@ class Fit:
             run.runner.stopwatch.lap("reduce")
             run.runner.stager.stage(run.cursor.read_ahead(run.batches_per_step))
             run.runner.stopwatch.lap("read_ahead")
-
-    def _before_update(self, state: State, result: StepResult) -> None:
-        state.values, state.outputs = result.values, result.outputs
-        state.grad_norm, state.not_finite = result.grad_norm, result.faulty_replicas
-        state.skipped = not result.is_usable
-        if result.is_usable:
-            self._run.hooks.call("on_gradients", state)
-            self._run.is_mid_update = True

@@ -1,10 +1,10 @@
 """A run: everything that lasts from one `fit` to the next, and so goes into a checkpoint."""
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -18,19 +18,20 @@ from dpengine.training.guards import guards_for
 from dpengine.training.guards.unsaved_state import UnsavedState
 from dpengine.training.history import History
 from dpengine.training.hook_list import HookList
-from dpengine.training.optim.optimization import Optimization
+from dpengine.training.optim.modes import has_modes
 from dpengine.training.own_generators import OwnGenerators
 from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step import TrainStep
-from dpengine.training.step_functions import LearnerStep, Step, on_model
+from dpengine.training.step_functions import Evaluation, LearnerStep, Step, on_model, with_gradients
+from dpengine.training.step_types import UpdatePlan
+from dpengine.training.updates import Updates
 
 
 class Run:
     def __init__(
         self,
         runner: ReplicaRunner,
-        step_function: LearnerStep,
-        optimization: Optimization,
+        plans: Sequence[UpdatePlan],
         hooks: HookList,
         batches_per_step: int | None,
         seed: int | None,
@@ -39,15 +40,18 @@ class Run:
         self.runner = runner
         self.world = runner.world
         self.learner = runner.replicas.master
-        self.step_function = step_function
-        self.validation_step: Step | None = None
+        self.validations: Sequence[Evaluation] = [Evaluation()]
+        """How each `Validation` hook evaluates. The first is the default, and steers training."""
         self.stuck_after = 300.0
         """Seconds without progress before the watchdog speaks."""
         self.unsaved = UnsavedState(runner)
-        guards = [*guards_for(runner, step_function, optimization), self.unsaved]
-        self.train_step = TrainStep(runner, step_function, guards, optimization, cuda_graphs)
-        self.cuda_graphs = cuda_graphs
-        self.optimization = optimization
+        self.updates = Updates(
+            [
+                TrainStep(runner, x, [*guards_for(runner, x), self.unsaved], cuda_graphs)
+                for x in plans
+            ]
+        )
+        self.plans, self.cuda_graphs = plans, cuda_graphs
         self.hooks = hooks
         self._batches_per_step_given = batches_per_step is not None
         self.batches_per_step = batches_per_step or (
@@ -62,8 +66,8 @@ class Run:
         self.batches_taken = 0
         """By all processes, since the Engine was made."""
         self.is_stopping = False
-        self.is_mid_update = False
-        """From the optimizers' start until the step is counted. An error leaves it set."""
+        self.has_begun_epoch = False
+        """Whether the hooks have heard of the present epoch's start."""
         self.own_generators = OwnGenerators()
         self._given_seed = seed
         self.history = History()
@@ -92,16 +96,26 @@ class Run:
         call = self.hooks.call_despite_errors if self.world.size == 1 else self.hooks.call
         call(event, state)
 
-    def evaluate(self, loader: Iterable[Any], step: Step | None) -> dict[str, Any]:
+    def evaluation_step(self, step: Step | None, gradients: bool | None) -> LearnerStep:
+        """By default, that of the `Validation` hook, and otherwise training's."""
+        step = step or self.validations[0].step
+        if step is None and self.plans[0].optimization.owns_its_gradients:
+            raise UsageError(
+                "With updates=, evaluation needs a step of its own. Pass "
+                "hooks=[dp.hooks.Validation(step=function)], or give evaluate a step."
+            )
+        function = self.plans[0].function if step is None else on_model(step)
+        gradients = self.validations[0].gradients if gradients is None else gradients
+        return with_gradients(function) if gradients else function
+
+    def evaluate(self, loader: Iterable[Any], function: LearnerStep) -> dict[str, Any]:
         # How often a run is validated must not change how it trains.
-        with self._generators.borrowed(), self.world.together():
+        with self._generators.borrowed(), self.world.together(), self.updates.evaluating():
             self._generators.seed(self.seed)
-            step = step or self.validation_step
-            own_step = self.step_function if step is None else on_model(step)
-            return inference.evaluate(self.runner, loader, own_step, self.seed)
+            return inference.evaluate(self.runner, loader, function, self.seed)
 
     def snapshot(self) -> dict[str, Any]:
-        if self.is_mid_update:
+        if any(update.is_half_made for update in self.updates):
             raise UsageError(
                 "The run failed in the middle of an optimizer's update, so its weights may be half "
                 "updated. Continue from the last checkpoint, with resume=True."
@@ -109,18 +123,26 @@ class Run:
         generators = (
             self._generators.capture() if self._holds_generators else self._paused_generators
         )
-        contents = {
+        contents: dict[str, Any] = {
             "format_version": checkpoint_file.FORMAT_VERSION,
             **{name: part.state_dict() for name, part in self._parts().items()},
+            **self.updates.state_dict(),
             "identity": self.identity,
             "step": self.step,
             "epoch": self.epoch,
+            "has_begun_epoch": self.has_begun_epoch,
             "seed": self.seed,
             "batches_per_step": self.batches_per_step,
             "generators": self.cursor.rewound(generators) if generators else None,
-            "replicas_draw": self.train_step.behavior.draws,
+            "replicas_draw": self.runner.behavior("training").draws,
         }
-        return cast(dict[str, Any], checkpoint_file.on_host(contents))
+        contents = dict(checkpoint_file.on_host(contents))
+        if any(map(has_modes, self.updates.optimizers)):
+            with self.updates.evaluating():
+                weights = self.learner.model.named_parameters(remove_duplicate=False)
+                trained = {name: x for name, x in weights if x.requires_grad}
+                contents["evaluated_model"] = checkpoint_file.on_host(trained)
+        return contents
 
     def load(self, contents: dict[str, Any]) -> None:
         self.history = History()  # the one that an earlier fit returned stays as it is
@@ -137,19 +159,18 @@ class Run:
                 f"The run goes on with the checkpoint's seed, {contents['seed']}, and not with "
                 f"{self._given_seed}. For another seed, start a new run with dp.load_weights."
             )
-        self.is_mid_update = False
+        self.updates.load_state_dict(contents)
+        self.has_begun_epoch = contents.get("has_begun_epoch", self.cursor.position > 0)
         self.step, self.epoch, self.seed = contents["step"], contents["epoch"], contents["seed"]
         self.identity = contents["identity"]
         self._paused_generators = contents["generators"]
-        self.train_step.behavior.draws = contents["replicas_draw"]
+        self.runner.behavior("training").draws = contents["replicas_draw"]
         if not self._batches_per_step_given:
             self.batches_per_step = contents["batches_per_step"]
 
     def _parts(self) -> dict[str, Any]:
         return {
             **dict(self.learner.named_children()),  # "model", and "criterion" if it is a module
-            "optimization": self.optimization,
-            "loss_scale": self.train_step.loss_scale,
             "hooks": self.hooks,
             "history": self.history,
             "data": self.cursor,

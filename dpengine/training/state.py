@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,16 @@ from torch import Tensor
 from tqdm import tqdm
 
 from dpengine.errors import UsageError
-from dpengine.log import terminal
+from dpengine.log import is_printing, terminal
 from dpengine.training import inference
 from dpengine.training.checkpoint import checkpoint_file, store
 from dpengine.training.configuration import configuration_of
 from dpengine.training.data.loaders import own_generators_kept
 from dpengine.training.history import History
+from dpengine.training.inference import Loaders
 from dpengine.training.run import Run
 from dpengine.training.signals import CutShort, until_signal
-from dpengine.training.step_functions import Step
+from dpengine.training.step_functions import Evaluation, Step
 from dpengine.training.stopwatch import Timings
 
 _NUMBERS = (float, Real)  # the first is only there to be quick
@@ -32,15 +33,15 @@ class State:
     def __init__(
         self,
         run: Run,
-        val_loader: Iterable[Any] | None,
+        val_loader: Loaders | None,
         steps_per_epoch: int | None,
         total_steps: int | None,
     ) -> None:
         self._run = run
         self.model = run.learner.model
         self.devices = run.runner.devices
-        self.optimizers = run.optimization.optimizers
-        self.schedulers = run.optimization.schedulers
+        self.optimizers = run.updates.optimizers
+        self.schedulers = [x for update in run.updates for x in update.optimization.schedulers]
         self.run_dir: Path | None = run.directory
         """None on all processes but the main one, which alone writes."""
         self.is_main = run.world.is_main
@@ -56,6 +57,8 @@ class State:
         """Where the run will end; like `steps_per_epoch`, None if that can't be known."""
         self.values: dict[str, Any] = {}
         """What the latest training step reported, merged over its batches."""
+        self.update: str | None = None
+        """In `on_gradients`, the name of the `Update` whose gradient is on the model."""
         self._batches: list[Any] = []
         self._batches_were_read = False
         self.wants_outputs = False
@@ -64,13 +67,16 @@ class State:
         """What the step returned for each shard: detached, on the CPU, without the `values`."""
         self.grad_norm = math.nan
         """Of the latest summed and unscaled gradient, before clipping."""
-        self.loss_scale = run.train_step.loss_scale.value
+        self.loss_scale = next(iter(run.updates)).loss_scale.value
         self.skipped = False
         """Whether the latest step made no update: nothing counted, or it was not finite."""
         self.not_finite: list[int] = []
         """The replicas that made it so, unless a dynamic loss scale explains it."""
         self.scores: dict[str, Any] = {}
         """What the latest evaluation reported."""
+        self.is_validation = False
+        """Whether that was the run's own validation, which alone should steer training."""
+        self._validated_step: int | None = None
         self.config = configuration_of(run)
         self.ending = False
         """Whether `on_fit_end` has begun. A validation then is one that a longer run would lack."""
@@ -123,9 +129,7 @@ class State:
 
     def log_all(self, prefix: str, values: Mapping[str, Any]) -> None:
         """Log those values that are numbers, as `prefix/name`."""
-        self._log_numbers(
-            {f"{prefix}/{name}": float(x) for name, x in values.items() if isinstance(x, _NUMBERS)}
-        )
+        self._log_groups({prefix: values})
 
     def log_image(self, tag: str, image: Any) -> None:
         """Of shape (H, W), (3, H, W) or (H, W, 3): integers up to 255, or floats up to 1."""
@@ -148,33 +152,24 @@ class State:
         """
         self._listeners.append(listener)
 
-    def evaluate(self, loader: Iterable[Any], step: Step | None = None) -> dict[str, Any]:
-        """Evaluate now, log the scores under `val/`, and call every hook's `on_evaluation`."""
-        with self._validated_weights():
-            self.scores = self._run.evaluate(loader, step)
-        self.log_all("val", self.scores)
-        self._run.finish_event("on_evaluation", self)
+    def evaluate(
+        self, loader: Loaders, step: Step | None = None, *, gradients: bool | None = None
+    ) -> dict[str, Any]:
+        """Evaluate now, log the scores under `val/`, and call every hook's `on_evaluation`.
+
+        Pass `{"test": loader}` to log them under `val/test/`, apart from those of validation.
+        """
+        self._evaluate(loader, Evaluation(step, gradients))
         return self.scores
 
-    def validate(self, step: Step | None = None) -> bool:
+    def validate(self, step: Step | None = None, *, gradients: bool | None = None) -> bool:
         """Evaluate `val_loader` with a progress bar. Return False if a signal cut that short."""
         if self.val_loader is None:
             raise UsageError("There is nothing to validate. Pass a val_loader to fit.")
-        loader = self._run.runner.sharder.loader(self.val_loader)
-        # With disable=None, there is a bar only on a terminal.
-        bar = tqdm(
-            loader,
-            "validating",
-            file=terminal,
-            leave=False,
-            delay=1,
-            disable=not self.is_main or None,
-        )
-        with bar, own_generators_kept(self.val_loader):  # the training loader may share one
-            try:
-                self.evaluate(until_signal(bar, self.world), step)
-            except CutShort:
-                return False
+        try:
+            self._evaluate(self.val_loader, Evaluation(step, gradients), self._with_progress_bar)
+        except CutShort:
+            return False
         return True
 
     @contextmanager
@@ -202,16 +197,61 @@ class State:
         """End `fit` normally, once the present step is complete."""
         self._run.is_stopping = True
 
+    def _evaluate(
+        self,
+        loaders: Loaders,
+        evaluation: Evaluation,
+        reading: Callable[[Iterable[Any]], AbstractContextManager[Iterable[Any]]] = nullcontext,
+    ) -> None:
+        def scores_of(loader: Iterable[Any]) -> dict[str, Any]:
+            with reading(loader) as batches:
+                return self._run.evaluate(batches, self._run.evaluation_step(*evaluation))
+
+        with self._validated_weights():
+            self.scores = inference.by_name(loaders, scores_of)
+        if self.val_loader is None:  # a hook validates by itself, and may then score more data
+            self.is_validation = self._validated_step != self.step
+        else:
+            first, *others = self._run.validations
+            is_extra = evaluation != first and evaluation in others
+            self.is_validation = loaders is self.val_loader and not is_extra
+        self._validated_step = self.step
+        self.log_all("val", self.scores)
+        self._run.finish_event("on_evaluation", self)
+
+    @contextmanager
+    def _with_progress_bar(self, loader: Iterable[Any]) -> Iterator[Iterable[Any]]:
+        bar = tqdm(
+            self._run.runner.sharder.loader(loader),
+            "validating",
+            file=terminal,
+            leave=False,
+            delay=1,
+            disable=not is_printing() or None,  # with None, there is a bar only on a terminal
+        )
+        with bar, own_generators_kept(loader):  # the training loader may share one
+            yield until_signal(bar, self.world)
+
     @contextmanager
     def _validated_weights(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        with self._run.updates.evaluating(), ExitStack() as stack:
             for context in self.while_evaluating:
                 stack.enter_context(context())
             yield
 
+    def _log_groups(self, groups: Mapping[str, Mapping[str, Any]]) -> None:
+        self._log_numbers(
+            {
+                f"{prefix}/{name}": float(x)
+                for prefix, values in groups.items()
+                for name, x in values.items()
+                if isinstance(x, _NUMBERS)
+            }
+        )
+
     def _log_numbers(self, numbers: dict[str, float]) -> None:
         for tag, number in numbers.items():
-            self.history.record(tag, self.step, number)
+            self._run.history.record(tag, self._run.step, number)
         if numbers:
             self._tell("scalars", numbers)
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from dpengine import _torch_compat as compat
@@ -39,6 +40,19 @@ class PreparedStep:
 
     def __call__(self, model: Any, batch: Any) -> Any:
         return self.step(model, self.prepare(model, batch))
+
+
+class Evaluation(NamedTuple):
+    """A way to evaluate: by which step, and whether that step may take gradients."""
+
+    step: Step | None = None
+    gradients: bool | None = None
+
+
+def with_gradients(step: LearnerStep) -> LearnerStep:
+    if isinstance(step, PreparedStep):
+        return PreparedStep(with_gradients(step.prepare), with_gradients(step.step))
+    return standing_for(step, torch.enable_grad()(lambda learner, batch: step(learner, batch)))
 
 
 def on_model(step: Step) -> LearnerStep:

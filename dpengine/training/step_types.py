@@ -10,7 +10,18 @@ from torch import Tensor
 from dpengine.training.data.sharder import Rounds
 from dpengine.training.losses.meters import Meters
 from dpengine.training.losses.report import Report
+from dpengine.training.optim.optimization import Optimization
+from dpengine.training.step_functions import LearnerStep
 from dpengine.training.total_loss import TotalLoss
+
+
+class UpdatePlan(NamedTuple):
+    """A `dp.Update`, or the Engine's own step and optimizers, in the form that a run uses."""
+
+    function: LearnerStep
+    optimization: Optimization
+    name: str | None = None
+    every: int = 1
 
 
 @dataclass
@@ -18,6 +29,7 @@ class StepResult:
     rounds: Rounds
     loss: TotalLoss
     meters: Meters
+    loss_scale: float
     outputs: list[Any] = field(default_factory=list)
     """What the step function returned for each shard, if that was asked for."""
     values: dict[str, Any] = field(default_factory=dict)
@@ -58,5 +70,7 @@ class StepOptions(NamedTuple):
     """The batches as rounds, if they have been copied ahead."""
     while_devices_work: Callable[[], object] = lambda: None
     """Work for the host, once the devices have been given all of theirs."""
-    before_update: Callable[[StepResult], object] = lambda result: None
-    """Called in every step, even one that is then skipped."""
+    rewind_generators: Callable[[], object] = lambda: None
+    """Puts back the generators that the model and the step hold, so that a closure draws alike."""
+    on_gradient: Callable[[StepResult], object] = lambda result: None
+    """Called with each usable gradient, before it is clipped. A closure computes several."""

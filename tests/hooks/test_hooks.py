@@ -41,8 +41,8 @@ def test_the_order_of_events():
     methods = {e: lambda state, e=e: seen.append(f"{e[3:]} {state.step}") for e in EVENTS}
     run(False, hook(**methods)).fit(labelled()[:3], labelled())
     assert ", ".join(seen) == (
-        "fit_start 0, step_start 0, gradients 0, step_end 1, step_start 1, gradients 1, "
-        "step_end 2, epoch_end 2, evaluation 2, fit_end 2"
+        "fit_start 0, epoch_start 0, step_start 0, gradients 0, step_end 1, step_start 1, "
+        "gradients 1, step_end 2, epoch_end 2, evaluation 2, fit_end 2"
     )
 
 
@@ -63,7 +63,8 @@ def test_tensorboards_own_reader_finds_the_history(tmp_path):
     engine.fit(labelled(), labelled())
     history = engine.fit(labelled(), labelled())
     found = curves(tmp_path)
-    assert set(history) == {"train/loss", "train/samples", "val/loss", "val/samples", "mine"}
+    reported = {"train/loss", "train/samples", "val/loss", "val/samples", "mine"}
+    assert set(history) == reported | {"vitals/lr", "vitals/grad_norm"}
     assert [point.value for point in found["train/samples"]] == [14, 8, 7, 9] * 2
     assert [point.step for point in found["val/loss"]] == [4, 8]
     for tag in history:

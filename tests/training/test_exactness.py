@@ -79,7 +79,8 @@ def test_dict_output_with_two_counts(devices, replicas):
     history = engine_for(model, devices(replicas)).fit([{"x": x, "y": y} for x, y in batches])
     losses = plain_loop(reference, groups(batches, replicas), loss_of)
     assert_same_weights(model, reference)
-    assert dict(history) == {"train/loss": pytest.approx(losses, abs=1e-9)}
+    assert set(history) == {"train/loss", "vitals/lr", "vitals/grad_norm"}
+    assert history["train/loss"] == pytest.approx(losses, abs=1e-9)
 
 
 def test_two_counts_across_rounds_warn():

@@ -39,26 +39,13 @@ class TensorBoard:
             state.cleanup.callback(self._close_step, state)
 
     def on_step_start(self, state: State) -> None:
-        if self._file:  # before the scheduler moves on
-            groups = [group for each in state.optimizers for group in each.param_groups]
-            suffixes = [f"_{number}" for number in range(len(groups))] if groups[1:] else [""]
-            self._open_step = state.step + 1
-            self._scalars = {
-                f"vitals/lr{suffix}": float(group["lr"])
-                for suffix, group in zip(suffixes, groups, strict=True)
-                if group.get("lr") is not None
-            }
+        self._open_step, self._scalars = state.step + 1, dict[str, float]()
 
     def on_step_end(self, state: State) -> None:
         if not self._file:
             return
-        scalars = self._scalars
-        if not state.skipped:
-            scalars["vitals/grad_norm"] = state.grad_norm
-        if state.loss_scale != 1:
-            scalars["vitals/loss_scale"] = state.loss_scale
         if self._vitals.age >= _VITALS_SECONDS:
-            scalars |= self._vitals.read(state)
+            self._scalars |= self._vitals.read(state)
         self._close_step(state)
         if not self._is_introduced:
             self._is_introduced = True
@@ -102,7 +89,7 @@ class TensorBoard:
     def _write_hyperparameters(self, state: State) -> None:
         from dpengine.hooks.tensorboard import summaries
 
-        scores = [tag for tag in state.history if tag.count("/") == 1]
+        scores = [tag for tag in state.history if tag.count("/") == _depth(state, tag)]
         optimizer = state.config["optimizers"][0]
         shown = {
             k: x for k, x in state.config.items() if k not in ("optimizers", "hooks", "versions")
@@ -112,3 +99,10 @@ class TensorBoard:
     def _add(self, messages: Iterable[Any], state: State) -> None:
         for message in messages:
             self._file.add(message, state.step)
+
+
+def _depth(state: State, tag: str) -> int:
+    """The slashes in the main scores of this tag's group. One per class, say, has more."""
+    group = tag.partition("/")[0]
+    has_names = {"train": "updates" in state.config, "val": isinstance(state.val_loader, Mapping)}
+    return -1 if group == "vitals" else 1 + has_names.get(group, False)

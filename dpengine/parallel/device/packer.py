@@ -45,8 +45,11 @@ class Packer:
     there is one hook at a time, on a weight that the next bucket still lacks.
     """
 
-    def __init__(self, replica: int, assignments: Sequence[Assignment]) -> None:
-        self._replica, self._assignments = replica, assignments
+    def __init__(
+        self, replica: int, assignments: Sequence[Assignment], unwanted: Sequence[Tensor]
+    ) -> None:
+        """The gradients of the `unwanted` weights are dropped."""
+        self._replica, self._assignments, self._unwanted = replica, assignments, unwanted
         self._hooks: list[RemovableHandle] = []
         self._fixed: dict[GradientBucket, FlatBuffer] = {}
         self._packed = 0  # buckets, in the present backward
@@ -89,11 +92,13 @@ class Packer:
         while self._packed < len(self._assignments):
             self._pack_next()
         self._hand_in = None
+        self.drop_unwanted()
 
     def pack(self) -> None:
         """Pack whatever gradients the weights have now."""
         for each in self._assignments:
             self._pack(each)
+        self.drop_unwanted()
 
     def pack_aside(self) -> list[PackedGradients]:
         """As `pack`, but into buffers that a CUDA graph can write. The next call reuses them."""
@@ -107,7 +112,12 @@ class Packer:
                     buffer.data.zero_()
                 copy_all([buffer.views[place] for place in grads], list(grads.values()))
                 packed.append(PackedGradients(bucket, buffer.data, list(grads)))
+        self.drop_unwanted()
         return packed
+
+    def drop_unwanted(self) -> None:
+        for weight in self._unwanted:
+            weight.grad = None
 
     def free_fixed_buffers(self) -> None:
         self._fixed.clear()

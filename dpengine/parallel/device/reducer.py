@@ -1,9 +1,10 @@
 """Summing the replicas' gradients into the master's `.grad`."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property, partial
+from itertools import compress
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -65,12 +66,17 @@ class Reducer:
         """After `finish`, whether every gradient that was summed went through a bucket."""
         self.mismatches: list[Tensor] = []
         """After `finish`, flags that are set if a sum made during backward failed its check."""
+        self._wanted: set[int] | None = None
         self.bind([[]])
 
     def bind(self, rows: Sequence[Sequence[Tensor]]) -> None:
         """Set the tensors that can have gradients. `rows` has each replica's copies of them."""
-        self.rows = rows
+        self.all_rows, wanted = rows, self._wanted
+        is_summed = [wanted is None or id(x) in wanted or not x.is_leaf for x in rows[0]]
+        unwanted = [[x for x, kept in zip(row, is_summed, strict=True) if not kept] for row in rows]
+        self.rows = rows = [list(compress(row, is_summed)) for row in rows]
         self._leaves = [[x for x in row if x.is_leaf] for row in rows]
+        self._all_leaves = [[x for x in row if x.is_leaf] for row in self.all_rows]
         earlier, self._buckets, self._assignments = self._buckets, {}, []
         for number, indices in enumerate(plan_gradient_buckets(rows) if self.uses_buckets else []):
             own = [[row[index] for index in indices] for row in rows]
@@ -78,10 +84,16 @@ class Reducer:
             key = (number, specs, devices)
             self._buckets[key] = earlier.get(key) or GradientBucket(specs, devices)
             self._assignments.append(Assignment(self._buckets[key], indices, own))
-        self.packers = [Packer(replica, self._assignments) for replica in range(len(rows))]
+        self.packers = [Packer(i, self._assignments, own) for i, own in enumerate(unwanted)]
         layout = [(each.indices, each.bucket.specs) for each in self._assignments]
         self._layout = zlib.crc32(repr(layout).encode()) if self._world.size > 1 else 0
         self._is_new = True
+
+    def restrict(self, weights: Iterable[Tensor]) -> None:
+        """Sum only the gradients of these weights of the master. All others stay None."""
+        if (wanted := set(map(id, weights))) != self._wanted:
+            self._wanted = wanted
+            self.bind(self.all_rows)
 
     @property
     def has_user_hooks(self) -> bool:
@@ -113,7 +125,7 @@ class Reducer:
             self._world.post("planning the sums", self._plan(may_overlap), self._agree)
         elif self.uses_buckets:
             self._agree([self._plan(may_overlap)])
-        tables = compat.gradient_hook_tables(self._leaves[0])
+        tables = compat.gradient_hook_tables(self._all_leaves[0])
         self._hooked = list({id(weight): weight for weight, _ in tables}.values())
         try:
             for _, table in tables:
@@ -196,9 +208,9 @@ class Reducer:
         if not self._clones_are_clear:
             self._clear_clones()
         # A weight that has been removed from the model must lose its old gradient too.
-        if self._to_clear is not self._leaves[0]:
+        if self._to_clear is not self._all_leaves[0]:
             _clear(self._to_clear)
-            self._to_clear = self._leaves[0]
+            self._to_clear = self._all_leaves[0]
         _clear(self._to_clear)
         for each in self._assignments:
             each.bucket.reset()
@@ -288,9 +300,10 @@ class Reducer:
                 grads.append(sum_on(weight.device, addends))
         _unshare(self._leaves[0])
         _backward(views, grads)
+        self.packers[0].drop_unwanted()
 
     def _clear_clones(self) -> None:
-        for row in self._leaves[1:]:
+        for row in self._all_leaves[1:]:
             _clear(row)
         self._clones_are_clear = True
 

@@ -66,6 +66,34 @@ class Divergence:
         return flags
 
 
+class CounterWatch:
+    """Notices a model's tensors and numbers that accumulate, without waiting for a device."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._before = self._read()
+
+    def changed(self) -> list[str]:
+        """A number that only rises by one counts calls, which is no measure of the samples."""
+        names = []
+        for name, now in self._read().items():
+            before = self._before.get(name, now)
+            is_call_count = isinstance(before, int) and now == before + 1
+            if now != before and not is_call_count:
+                names.append(name.removeprefix("model."))
+        return names
+
+    def _read(self) -> dict[str, object]:
+        """An assignment to a tensor that is no buffer is taken for a kept result."""
+        buffers, marks = set(map(id, self._model.buffers())), dict[str, object]()
+        for name, x in state_of(self._model):
+            if not isinstance(x, Tensor):
+                marks[name] = x if x == x else "nan"
+            elif not (isinstance(x, nn.Parameter) or x.is_inference()):
+                marks[name] = (id(x) if id(x) in buffers else None, compat.version(x))
+        return marks
+
+
 def flagged(flags: Mapping[K, Tensor | bool], device: torch.device) -> list[K]:
     """The keys of the flags that are set. It waits for the device if any flag is there."""
     return list(compress(flags, read(list(flags.values()), device)))

@@ -50,6 +50,8 @@ class Replicas(Generic[M]):
         self.pool = ReplicaThreadPool()
         self.group = DeviceGroup(devices)
         self.reducer = Reducer(self.devices, self.group, self.world)
+        """The one in use. With several updates, each has its own."""
+        self._reducers = [self.reducer]
         self.modules = [master]
         self.tensors: list[Tensor] = []
         """All that the master holds."""
@@ -110,6 +112,16 @@ class Replicas(Generic[M]):
             self._clones_are_checked, self.clones_have_run = False, True
         self._watch.restart()
 
+    def add_reducer(self) -> Reducer:
+        """Another reducer, with buckets of its own. Call it before the first `sync`."""
+        self._reducers.append(Reducer(self.devices, self.group, self.world))
+        return self._reducers[-1]
+
+    def use(self, reducer: Reducer) -> None:
+        if reducer is not self.reducer:
+            self.reducer = reducer
+            reducer.distrust_clones()
+
     def written(self) -> list[Tensor]:
         """The `tensors` that any replica has edited in place since `sync`, except BatchNorm's."""
         if not (copies := set(map(id, self._watch.written()))):
@@ -154,6 +166,12 @@ class Replicas(Generic[M]):
             own = [x for x in self.tensors if not isinstance(x, nn.Parameter) or id(x) in written]
             self._reused_rollback, self._rollback_is_stale = Rollback(own, self._guard), False
         self._rollbacks = [self._reused_rollback]
+
+    def keep_rollback(self) -> Rollback:
+        """What the latest step saved. Later steps save into other memory."""
+        assert self._reused_rollback is not None
+        self._rollback_is_stale = True
+        return self._reused_rollback
 
     def also_save(self, tensors: Iterable[Tensor]) -> Rollback:
         """Copy more tensors, for this step only."""
@@ -261,7 +279,8 @@ class Replicas(Generic[M]):
             self._trainable = trainable
             # Frozen weights too, since a step may unfreeze them.
             may_train = [x.requires_grad or isinstance(x, nn.Parameter) for x in self.tensors]
-            self.reducer.bind([list(compress(row, may_train)) for row in self.rows])
+            for reducer in self._reducers:
+                reducer.bind([list(compress(row, may_train)) for row in self.rows])
 
 
 def _as_leaf(tensor: Tensor, original: Tensor) -> Tensor:

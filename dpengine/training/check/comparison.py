@@ -1,25 +1,23 @@
 """`Engine.check`: the devices against one, on the user's own model and first batches."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dpengine.errors import UsageError
 from dpengine.parallel.batch.move import cloned
 from dpengine.parallel.batch.split import Shard
 from dpengine.parallel.replica.lazy import has_lazy_layers
-from dpengine.parallel.replica.module_graph import ModuleGraph
 from dpengine.parallel.replica.replicas import Replicas
-from dpengine.parallel.replica.rollback import Rollback
-from dpengine.parallel.replica.structure_guard import StructureGuard
 from dpengine.parallel.threads.generators import Generators
 from dpengine.training.check import diagnosis, reference
 from dpengine.training.check.report import CheckReport
+from dpengine.training.check.validation import ValidationCheck
 from dpengine.training.data.loaders import is_one_shot, own_generators_kept
 from dpengine.training.guards import guards_for
 from dpengine.training.optim.norm import norm_of
@@ -27,7 +25,7 @@ from dpengine.training.optim.precision import Precision
 from dpengine.training.run import Run
 from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step import TrainStep
-from dpengine.training.step_types import StepOptions, StepResult
+from dpengine.training.step_types import StepOptions, StepResult, UpdatePlan
 
 _ROUNDS = 2
 
@@ -42,49 +40,76 @@ _NOISE_TRIALS = 4
 Grads = dict[str, Tensor]
 
 
-def check(run: Run, loader: Iterable[Any]) -> CheckReport:
-    if is_one_shot(loader):
+def check(run: Run, loader: Iterable[Any], val_loaders: Sequence[Iterable[Any]]) -> CheckReport:
+    if any(map(is_one_shot, [loader, *val_loaders])):
         raise UsageError("check would use up this iterator's batches. Pass a DataLoader or a list.")
     if has_lazy_layers(run.learner):
         raise UsageError(
             "check would give the lazy layers their weights. Call the model once first."
         )
-    comparison, generators = _Comparison(run), Generators(run.runner.replicas.devices)
-    per_round = 1 if run.runner.sharder.split else len(run.runner.replicas.devices)
-    with (
-        _undone(run.learner),
-        generators.borrowed(),
-        own_generators_kept(loader),
-        reference.without_tf32(),
-    ):
+    devices = run.runner.devices
+    report = CheckReport(list(map(str, devices)))
+    per_round = 1 if run.runner.sharder.split else len(devices)
+    with reference.undone(run.learner), Generators(devices).borrowed(), reference.without_tf32():
         if not run.learner.model.training:  # as fit would
             run.learner.train()
-        batches = list(islice(loader, _ROUNDS * per_round))
-        if not batches:
-            raise UsageError("The loader gave no batches. Check its data set and drop_last.")
-        for start in range(0, len(batches), per_round):
-            comparison.add_round(batches[start : start + per_round])
-    return comparison.conclude()
+        batches = _first_batches(loader, _ROUNDS * per_round)
+        for plan in run.plans:
+            comparison = _Comparison(run, plan, report)
+            for start in range(0, len(batches), per_round):
+                comparison.add_round(batches[start : start + per_round])
+            comparison.conclude()
+        val_rounds = [_first_batches(each, per_round) for each in val_loaders]
+        _check_validation(run, val_rounds, batches[:per_round], report)
+    return report
+
+
+def _first_batches(loader: Iterable[Any], count: int) -> list[Any]:
+    with own_generators_kept(loader):
+        if batches := list(islice(loader, count)):
+            return batches
+    raise UsageError("The loader gave no batches. Check its data set and drop_last.")
+
+
+def _check_validation(
+    run: Run, rounds: Sequence[Sequence[Any]], training_round: Sequence[Any], report: CheckReport
+) -> None:
+    has_own_step = run.validations[0].step is not None
+    if not (rounds or has_own_step) and run.plans[0].optimization.owns_its_gradients:
+        return
+    step, tolerance = run.evaluation_step(None, None), _tolerance(run.learner.parameters())
+    validation = ValidationCheck(run, step, tolerance)
+    for batches in rounds or [training_round]:
+        validation.add(batches, is_real=bool(rounds) or has_own_step)
+    report.notes += validation.notes
+    if problems := [
+        x for x in dict.fromkeys(validation.problems) if x not in report.problems.values()
+    ]:
+        report.problems["validation"] = " ".join(problems)
+
+
+def _tolerance(weights: Iterable[Tensor]) -> float:
+    dtypes = {x.dtype.to_real() for x in weights if x.is_floating_point() or x.is_complex()}
+    return max((_TOLERANCES.get(dtype, 5e-2) for dtype in dtypes), default=0)
 
 
 class _Comparison:
-    def __init__(self, run: Run) -> None:
-        self._run, self._learner = run, run.learner
-        devices = run.runner.replicas.devices
+    """Of one update's gradient. Every update is tried on the weights as they are."""
+
+    def __init__(self, run: Run, plan: UpdatePlan, report: CheckReport) -> None:
+        self._run, self._learner, self._plan, self._report = run, run.learner, plan, report
         # Replicas of its own, so that the run learns nothing from this. Autocast would blur it.
-        replicas = Replicas(run.learner, devices)
+        replicas = Replicas(run.learner, run.runner.devices)
         self._runner = ReplicaRunner(
             replicas, run.runner.sharder.split, Precision(), run.runner.sync_bn.all_layers
         )
-        guards = guards_for(self._runner, run.step_function, run.optimization, quiet=True)
-        self._step = TrainStep(self._runner, run.step_function, guards)
-        self._report = CheckReport(list(map(str, devices)))
+        self._step = TrainStep(self._runner, plan, guards_for(self._runner, plan, quiet=True))
         self._results: list[StepResult] = []
         self._reached: set[str] = set()
-        self._trainable = {name: x for name, x in run.learner.named_parameters() if x.requires_grad}
-        self._tolerance = max(
-            (_TOLERANCES.get(x.dtype.to_real(), 5e-2) for x in self._trainable.values()), default=0
-        )
+        own = plan.optimization if plan.optimization.owns_its_gradients else run.learner
+        wanted = {id(x) for x in own.parameters() if x.requires_grad}
+        self._trainable = {name: x for name, x in run.learner.named_parameters() if id(x) in wanted}
+        self._tolerance = _tolerance(self._trainable.values())
         self._differs_in_sequence = self._differs_as_one_batch = False
         self._noise = 0.0  # the largest that has explained a difference
 
@@ -100,7 +125,7 @@ class _Comparison:
         except torch.OutOfMemoryError:
             self._note("One device has too little memory for a round. Try with smaller batches.")
 
-    def conclude(self) -> CheckReport:
+    def conclude(self) -> None:
         unreached = [x.removeprefix("model.") for x in self._trainable if x not in self._reached]
         differs = self._differs_in_sequence, self._differs_as_one_batch
         if self._noise and not any(differs):
@@ -110,8 +135,9 @@ class _Comparison:
                 "fault. For a sharper check, use float64 for the model and its inputs."
             )
         findings = diagnosis.Findings(self._report, self._results, unreached, *differs)
-        self._report.problems = dict(findings.problems(self._runner, self._run.batches_per_step))
-        return self._report
+        where = f"In the update {self._plan.name!r}: " if self._plan.name else ""
+        for kind, text in findings.problems(self._runner, self._run.batches_per_step):
+            self._report.problems.setdefault(kind, where + text)
 
     def _compare_in_sequence(
         self, batches: Sequence[Any], shards: list[Shard], grads: Grads
@@ -120,7 +146,7 @@ class _Comparison:
             x.master for x in self._runner.replicas.norms if self._runner.sync_bn.is_synced(x)
         ]
         is_mixed = len({device.type for device in self._runner.replicas.devices}) > 1
-        with _undone(self._learner), ExitStack() as stack:
+        with reference.undone(self._learner), ExitStack() as stack:
             if synced and len(shards) > 1:  # one device can't sync batches that come in sequence
                 for layer in synced:
                     layer.eval()
@@ -141,11 +167,11 @@ class _Comparison:
         return drew
 
     def _compare_as_one_batch(self, batches: Sequence[Any], grads: Grads | None) -> None:
-        whole = batches[0] if len(batches) == 1 else reference.joined(batches)
+        whole = reference.as_one(batches)
         if whole is None:
             return self._note("The batches differ in shape, so they were not compared as one.")
         shards = [Shard(whole, 1)]
-        with _undone(self._learner), ExitStack() as stack:
+        with reference.undone(self._learner), ExitStack() as stack:
             try:
                 if grads is None:  # one batch would draw other dropout masks
                     stack.enter_context(self._without_dropout())
@@ -178,7 +204,7 @@ class _Comparison:
         if difference <= self._tolerance:
             return True
         for trial in range(_NOISE_TRIALS):
-            with _undone(self._learner):
+            with reference.undone(self._learner):
                 reference.nudge_weights(self._learner, seed=trial)
                 noise = _difference(self._alone(shards)[1], expected)
             if difference <= _NOISE_MARGIN * noise < math.inf:
@@ -187,22 +213,22 @@ class _Comparison:
         return False
 
     def _in_parallel(self, batches: Sequence[Any]) -> tuple[StepResult, Grads]:
-        with _undone(self._learner):
-            result = self._step(batches, StepOptions((self._run.seed, 0)))
+        with reference.undone(self._learner):
+            result = self._step.gradient(batches, StepOptions((self._run.seed, 0)))
             return result, self._grads()
 
     def _alone(self, shards: Sequence[Shard]) -> tuple[bool, Grads]:
         run, device = self._run, self._runner.replicas.devices[0]
-        with _undone(self._learner):
+        with reference.undone(self._learner):
             self._learner.zero_grad()
             shards = cloned(shards)
             drew = reference.backward_alone(
-                run.learner, run.step_function, shards, device, (run.seed, 0)
+                run.learner, self._plan.function, shards, device, (run.seed, 0)
             )
             return drew, self._grads()
 
     def _grads(self) -> Grads:
-        return {name: x.grad for name, x in self._learner.named_parameters() if x.grad is not None}
+        return {name: x.grad for name, x in self._trainable.items() if x.grad is not None}
 
     def _note(self, text: str) -> None:
         if text not in self._report.notes:
@@ -218,16 +244,3 @@ def _difference(grads: Grads, expected: Grads) -> float:
     gap, size = (float(norm_of(each)) for each in (gaps, expected.values()))
     ratio = gap / size if size else math.inf * gap if gap else 0.0
     return math.inf if math.isnan(ratio) else ratio
-
-
-@contextmanager
-def _undone(model: nn.Module) -> Iterator[None]:
-    graph = ModuleGraph(model)
-    rollback = Rollback(graph.tensors, StructureGuard(graph.private.values()))
-    grads = [(tensor, tensor.grad) for tensor in graph.tensors if tensor.is_leaf]
-    try:
-        yield
-    finally:
-        rollback.restore(settings_too=True)
-        for tensor, grad in grads:
-            tensor.grad = grad

@@ -12,10 +12,10 @@ from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.replica import divergence
 from dpengine.training.check.report import CheckReport
 from dpengine.training.guards.inexact import inexactness
+from dpengine.training.guards.ported_script import IGNORED_LABEL
 from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step_types import StepResult
 
-_IGNORED_LABEL = -100
 _MOST_IMBALANCE = 1.25
 
 
@@ -91,5 +91,5 @@ def _size(batch: Any, without_ignored: bool) -> int:
         if callable(as_dict := getattr(leaf, "to_dict", None)):  # a batch of graphs
             size += _size(as_dict(), without_ignored)
         elif isinstance(values := getattr(leaf, "F", leaf), Tensor):
-            size += int((values != _IGNORED_LABEL).sum()) if without_ignored else values.numel()
+            size += int((values != IGNORED_LABEL).sum()) if without_ignored else values.numel()
     return size

@@ -16,7 +16,9 @@ from dpengine.parallel.batch.split import Shard
 from dpengine.parallel.device.current import current_device
 from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.functional.gather import gather
+from dpengine.parallel.replica.module_graph import ModuleGraph
 from dpengine.parallel.replica.rollback import Rollback
+from dpengine.parallel.replica.structure_guard import StructureGuard
 from dpengine.parallel.threads.generators import Generators, derive_seed, same_states
 from dpengine.training.losses.report import report_of
 from dpengine.training.step_functions import Learner, LearnerStep
@@ -104,8 +106,24 @@ def _is_rnn(module: nn.Module) -> bool:
     return isinstance(module, nn.RNNBase)
 
 
-def joined(batches: Sequence[Any]) -> Any:
+@contextmanager
+def undone(model: nn.Module) -> Iterator[None]:
+    """Afterwards, the model and its gradients are as they were."""
+    graph = ModuleGraph(model)
+    rollback = Rollback(graph.tensors, StructureGuard(graph.private.values()))
+    grads = [(tensor, tensor.grad) for tensor in graph.tensors if tensor.is_leaf]
+    try:
+        yield
+    finally:
+        rollback.restore(settings_too=True)
+        for tensor, grad in grads:
+            tensor.grad = grad
+
+
+def as_one(batches: Sequence[Any]) -> Any:
     """Several loader batches as one, or None where that would take padding."""
+    if len(batches) == 1:
+        return batches[0]
     shapes = [{x.shape[1:] for x in leaves(batch) if isinstance(x, Tensor)} for batch in batches]
     if any(own != shapes[0] for own in shapes):
         return None

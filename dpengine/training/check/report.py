@@ -14,7 +14,7 @@ class CheckReport:
     """From one device that takes them joined into one batch; None if they can't be compared so."""
     problems: dict[str, str] = field(default_factory=dict)
     """What is wrong and what to do, by kind: "replication", "sharding", "inexact", "not finite",
-    "no gradient", "state", "counts" or "load"."""
+    "no gradient", "state", "counts", "validation" or "load"."""
     notes: list[str] = field(default_factory=list)
     """What could not be compared, or could not be told from rounding, and why."""
 

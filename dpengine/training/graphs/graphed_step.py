@@ -14,6 +14,7 @@ from torch import Tensor
 from dpengine.log import logger, warn
 from dpengine.parallel.batch.move import cloned
 from dpengine.parallel.device import memory
+from dpengine.parallel.device.reducer import Reducer
 from dpengine.parallel.replica.module_graph import ModuleGraph
 from dpengine.parallel.replica.structure_guard import StructureGuard
 from dpengine.parallel.threads.rendezvous import Rendezvous, current_member
@@ -68,10 +69,15 @@ class GraphedStep:
     """
 
     def __init__(
-        self, runner: ReplicaRunner, step: LearnerStep, state: ForwardState, is_on: bool
+        self,
+        runner: ReplicaRunner,
+        reducer: Reducer,
+        step: LearnerStep,
+        state: ForwardState,
+        is_on: bool,
     ) -> None:
         self._runner, self._replicas, self._state = runner, runner.replicas, state
-        self._eager_function = step
+        self._reducer, self._eager_function = reducer, step
         self._step = step.step if isinstance(step, PreparedStep) else step
         self._own = [_ReplicaGraphs() for _ in runner.devices]
         self._model: tuple[int, object, StructureGuard] | None = None
@@ -80,7 +86,7 @@ class GraphedStep:
         self._has_run_eagerly = True  # on any replica, in the present or the last step
         self._is_off, self._skips_a_step = not is_on, False
         self._said: set[str] = set()
-        runner.replicas.reducer.uses_buckets |= is_on
+        reducer.uses_buckets |= is_on
 
     @property
     def has_graphs(self) -> bool:
@@ -125,7 +131,7 @@ class GraphedStep:
         """Free the graphs and their memory."""
         self._own, self._model = [_ReplicaGraphs() for _ in self._own], None
         self._has_run_eagerly = True
-        for packer in self._replicas.reducer.packers:
+        for packer in self._reducer.packers:
             packer.free_fixed_buffers()
 
     def _is_usable(self) -> bool:
@@ -148,7 +154,7 @@ class GraphedStep:
         if not self._model:
             return
         version, packers, structure = self._model
-        is_same = packers is self._replicas.reducer.packers and (
+        is_same = packers is self._reducer.packers and (
             version == self._replicas.version or structure.matches(self._replicas.structure())
         )
         if is_same and all(own.addresses == _addresses(own.tensors) for own in self._own):
@@ -165,7 +171,7 @@ class GraphedStep:
 
     def _capture_wanted(self) -> None:
         replicas, self._has_run_eagerly = self._replicas, True
-        self._model = (replicas.version, replicas.reducer.packers, replicas.structure())
+        self._model = (replicas.version, self._reducer.packers, replicas.structure())
         gc.collect()  # freeing an old graph in the middle of a capture would spoil it
         memory.release(replicas.devices)
         jobs = [partial(self._capture, index) for index in range(len(self._own))]
@@ -209,7 +215,7 @@ class GraphedStep:
             device,
             module,
             partial(self._runner.call, self._step, index),
-            self._replicas.reducer.packers[index],
+            self._reducer.packers[index],
             partial(self._state.norm_calls, index),
             torch.cuda.Stream(device),
             torch.cuda.graph_pool_handle(),

@@ -28,7 +28,7 @@ class StrayParameters(Guard):
 
     def before_backward(self, losses: Sequence[Tensor], replicas: Sequence[int]) -> None:
         if self._is_due:
-            own = {id(x) for replica in replicas for x in self._replicas.reducer.rows[replica]}
+            own = {id(x) for replica in replicas for x in self._replicas.rows[replica]}
             for leaf in _leaves(losses):
                 if isinstance(leaf, nn.Parameter) and id(leaf) not in own:
                     raise self._error(leaf, replicas[0])

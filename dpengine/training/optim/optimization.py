@@ -18,7 +18,10 @@ from dpengine.parallel.batch.containers import leaves
 from dpengine.parallel.batch.move import move
 from dpengine.parallel.device.flat import can_flatten
 from dpengine.training.optim import scheduler_state
+from dpengine.training.optim.closure import Closure, needs_closure, undone_on_error
+from dpengine.training.optim.modes import has_modes
 from dpengine.training.optim.norm import norm_of
+from dpengine.training.optim.schedule_length import RunLength, advice_on
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 Schedulers = LRScheduler | Sequence[LRScheduler] | Callable[[Optimizer, int], LRScheduler] | None
@@ -34,15 +37,24 @@ class Optimization:
         optimizer: Optimizers,
         scheduler: Schedulers,
         clip_norm: float | None,
+        closure: bool = False,
+        owns_its_gradients: bool = False,
     ) -> None:
+        """With `owns_its_gradients`, parameters that no optimizer here holds get no gradient."""
         if clip_norm is not None and not clip_norm > 0:
             raise UsageError(f"clip_norm must be above zero, or None, not {clip_norm!r}.")
         self._learner = learner
-        self.clip_norm = clip_norm
+        self.clip_norm, self.owns_its_gradients = clip_norm, owns_its_gradients
         self._make_scheduler = scheduler if callable(scheduler) else None
         self.optimizers: list[Optimizer] = _listed(optimizer)
         self.schedulers: list[LRScheduler] = [] if callable(scheduler) else _listed(scheduler)
         self._check_types()
+        self.takes_closure = closure or any(map(needs_closure, self.optimizers))
+        if self.takes_closure and len(self.optimizers) > 1:
+            raise UsageError(
+                "An optimizer that takes a closure computes gradients of its own. Give each "
+                "optimizer a dp.Update to itself, in updates=."
+            )
         self._updates = 0
         self._first_owed: int | None = None
         self._scheduled_steps: int | None = None
@@ -53,17 +65,6 @@ class Optimization:
         self._overruled: dict[str, Any] = {}
         """Those that a checkpoint or an edit has replaced."""
         self._groups_at_load: dict[tuple[int, int, str], Any] = {}
-
-    def move_to(self, device: torch.device) -> None:
-        """Move the model, and with it the state that optimizers keep beside its parameters."""
-        tensors = [*self._learner.parameters(), *self._learner.buffers()]
-        if all(tensor.device == device for tensor in tensors):
-            left_host = set()
-        else:
-            left_host = {id(tensor) for tensor in tensors if tensor.is_cpu}
-            self._learner.to(device)
-        for optimizer in self.optimizers:
-            _move_state(optimizer, left_host)
 
     def prepare(self, total_steps: int | None) -> None:
         """Get ready for a `fit`, after which the run will have made `total_steps`."""
@@ -97,11 +98,36 @@ class Optimization:
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self._groups() for parameter in group["params"]]
 
-    def update(self) -> None:
-        if self.clip_norm is not None:
-            self._clip(self.clip_norm)
+    def rates(self) -> dict[str, float]:
+        """Each parameter group's learning rate: "lr", or "lr_0", "lr_1" and so on."""
+        groups = self._groups()
+        return {
+            f"lr_{number}" if groups[1:] else "lr": float(group["lr"])
+            for number, group in enumerate(groups)
+            if group.get("lr") is not None
+        }
+
+    def clip(self) -> None:
+        if self.clip_norm is None:
+            return
+        parameters = self.parameters()
+        # torch's `clip_grad_norm_` can't take the norm of sparse gradients.
+        norm = norm_of(x.grad for x in parameters if x.grad is not None)
+        if not isinstance(norm, Tensor):
+            norm = torch.tensor(norm, dtype=torch.float64, device="cpu")
+        nn.utils.clip_grads_with_norm_(parameters, self.clip_norm, norm)
+
+    def step(self) -> None:
         for optimizer in self.optimizers:
             optimizer.step()
+        self._updates += 1
+
+    def step_with_closure(self, loss: float, compute: Callable[[], float]) -> None:
+        """`loss` goes with the present gradient. `compute` makes another, and returns its loss."""
+        (optimizer,), weights = self.optimizers, self.parameters()
+        closure: Any = Closure(weights, loss, compute)
+        with undone_on_error(optimizer, weights):
+            optimizer.step(closure)
         self._updates += 1
 
     def step_schedulers(self, first: int = 0) -> None:
@@ -109,12 +135,23 @@ class Optimization:
         for place, scheduler in enumerate(self.schedulers[first:], first):
             before = dict(vars(scheduler))
             try:
-                scheduler.step()
+                _advance(scheduler, self._updates)
             except BaseException:
                 vars(scheduler).update(before)  # it has counted the step already
                 self._first_owed = place
                 raise
         self._first_owed = None
+
+    def end_epoch(self, epochs: int) -> None:
+        """A scheduler in timm's style may count epochs, and must then be told of them."""
+        for scheduler in self.schedulers:
+            if getattr(scheduler, "t_in_epochs", False):
+                scheduler.step(epochs)
+
+    def advice_on_schedules(self, run: RunLength) -> list[str]:
+        """A scheduler function is told the run's length, so it needs none."""
+        own = [] if self._make_scheduler else self.schedulers
+        return [advice for scheduler in own if (advice := advice_on(scheduler, run))]
 
     def state_dict(self) -> dict[str, Any]:
         own_schedulers = [] if self._make_scheduler else self.schedulers
@@ -132,6 +169,10 @@ class Optimization:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes effect at the next `fit`: an engine that only evaluates has no optimizer."""
         self._settings = self._settings or self._present_settings()
+        if state["types"] == [type(x).__name__ for x in self.optimizers]:
+            for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+                if has_modes(optimizer):  # its eval mode needs the state that goes with the weights
+                    optimizer.load_state_dict(copy.deepcopy(saved))
         self._loaded, self._groups_at_load = state, self.group_values()
 
     def group_values(self) -> dict[tuple[int, int, str], Any]:
@@ -229,17 +270,9 @@ class Optimization:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             for scheduler in self.schedulers:
-                for _ in range(self._updates):
-                    scheduler.step()
+                for updates in range(self._updates):
+                    _advance(scheduler, updates + 1)
         self._scheduled_steps, self._first_owed = total_steps, None
-
-    def _clip(self, limit: float) -> None:
-        parameters = self.parameters()
-        # torch's `clip_grad_norm_` can't take the norm of sparse gradients.
-        norm = norm_of(x.grad for x in parameters if x.grad is not None)
-        if not isinstance(norm, Tensor):
-            norm = torch.tensor(norm, dtype=torch.float64, device="cpu")
-        nn.utils.clip_grads_with_norm_(parameters, limit, norm)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -283,6 +316,25 @@ class Optimization:
             )
         for parameter in held:  # nothing else resets those of a layer that left the model
             parameter.grad = None
+
+
+def move_to(learner: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> None:
+    """Move the model, and with it the state that optimizers keep beside its parameters."""
+    tensors = [*learner.parameters(), *learner.buffers()]
+    if all(tensor.device == device for tensor in tensors):
+        left_host = set()
+    else:
+        left_host = {id(tensor) for tensor in tensors if tensor.is_cpu}
+        learner.to(device)
+    for optimizer in optimizers:
+        _move_state(optimizer, left_host)
+
+
+def _advance(scheduler: Any, updates: int) -> None:
+    if hasattr(scheduler, "step_update"):  # timm's style, where `step` is for epochs
+        scheduler.step_update(updates)
+    else:
+        scheduler.step()
 
 
 def _move_state(optimizer: Optimizer, left_host: set[int]) -> None:

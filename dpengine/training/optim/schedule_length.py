@@ -1,0 +1,85 @@
+"""Noticing a schedule that was sized in batches or epochs, where a run counts steps.
+
+It only reads what the scheduler holds. Calling the user's functions could have side effects.
+"""
+
+from collections.abc import Iterator, Sized
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any, NamedTuple
+
+from torch.optim.lr_scheduler import ConstantLR, LinearLR, LRScheduler
+
+from dpengine.parallel.replica.introspection import parts
+
+# Where torch's and timm's schedulers keep a number of steps.
+_LENGTHS = ("T_max", "total_steps", "total_iters", "t_initial", "milestones")
+_MARGIN = 1.25
+
+
+class RunLength(NamedTuple):
+    """A run in three units. For an update that is not always due, they count only its turns."""
+
+    steps: int
+    batches: int
+    epochs: int
+    loader: object
+
+
+def advice_on(scheduler: object, run: RunLength) -> str | None:
+    """What is wrong with the scheduler's length, and the fix."""
+    if getattr(scheduler, "t_in_epochs", False):  # timm's, which is told of the epochs
+        return None
+    kind, lengths = type(scheduler).__name__, list(_stated_lengths(scheduler))
+    if 1 < max(lengths, default=0) == run.epochs < run.steps / _MARGIN:
+        return (
+            f"{kind} is made for {run.epochs} steps, which is the number of epochs, but it is "
+            f"stepped after each of {run.steps} updates. To step it after each epoch, pass "
+            "hooks=[dp.hooks.Schedule(scheduler)] in place of scheduler=."
+        )
+    if run.batches < _MARGIN * run.steps:
+        return None
+    is_too_long = any(_MARGIN * run.steps <= length <= run.batches for length in lengths)
+    if is_too_long or any(_counts_batches(x, run) for x in _values_in_functions(scheduler)):
+        return (
+            f"{kind} seems to count batches, of which this run has {run.batches}. A step takes "
+            f"several, so the run ends after {run.steps} steps, before the schedule does. Pass "
+            "scheduler=lambda optimizer, total_steps: ..., and size the schedule by total_steps."
+        )
+    return None
+
+
+def _stated_lengths(scheduler: object) -> Iterator[int]:
+    """Without that of a warm-up, which says nothing of the run's."""
+    is_rising = isinstance(scheduler, LinearLR) and scheduler.start_factor < scheduler.end_factor
+    for name in () if is_rising or isinstance(scheduler, ConstantLR) else _LENGTHS:
+        value: Any = getattr(scheduler, name, None)
+        yield from (x for x in (value if isinstance(value, Sized) else [value]) if type(x) is int)  # type: ignore[attr-defined]
+    for inner in _inner_schedulers(scheduler):
+        yield from _stated_lengths(inner)
+
+
+def _inner_schedulers(scheduler: object) -> Iterator[LRScheduler]:
+    for value in getattr(scheduler, "__dict__", {}).values():
+        held = value if isinstance(value, list | tuple) else [value]
+        yield from (x for x in held if isinstance(x, LRScheduler))
+
+
+def _values_in_functions(scheduler: object) -> Iterator[object]:
+    """The constants, variables and bound arguments of a `LambdaLR`'s functions."""
+    pending: list[Any] = list(getattr(scheduler, "lr_lambdas", ()))
+    seen = set(map(id, pending))
+    for value in pending:
+        yield value
+        held = parts(value) if isinstance(value, FunctionType | CellType | partial) else []
+        if isinstance(value, FunctionType):
+            code = value.__code__
+            held += [*code.co_consts, *map(value.__globals__.get, code.co_names)]
+        pending += [x for x in held if id(x) not in seen]
+        seen.update(map(id, held))
+    for inner in _inner_schedulers(scheduler):
+        yield from _values_in_functions(inner)
+
+
+def _counts_batches(value: object, run: RunLength) -> bool:
+    return value is run.loader or (type(value) in (int, float) and value == run.batches > 2)
