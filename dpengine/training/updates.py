@@ -68,8 +68,11 @@ class Updates:
                 f"{_described(self._names())}. Build it as it was saved, or start a new run with "
                 "dp.load_weights."
             )
-        for update in self:
-            update.optimization.prepare(total_steps and max(1, total_steps // update.every))
+        # Read first, since loading an optimizer that updates share would look like an edit.
+        edits = [update.optimization.edits_since_load() for update in self]
+        for update, its_edits in zip(self, edits, strict=True):
+            turns = total_steps and max(1, total_steps // update.every)
+            update.optimization.prepare(turns, its_edits)
             update.is_half_made = False  # the user has chosen to go on
         for optimizer in filter(modes.has_modes, self.optimizers):
             optimizer.train()  # type: ignore[attr-defined]

@@ -26,6 +26,9 @@ from dpengine.training.optim.schedule_length import RunLength, advice_on
 Optimizers = Optimizer | Sequence[Optimizer] | None
 Schedulers = LRScheduler | Sequence[LRScheduler] | Callable[[Optimizer, int], LRScheduler] | None
 
+GroupValues = dict[tuple[int, int, str], Any]
+"""Settings of parameter groups, by optimizer, group and name."""
+
 # These repeat the rate, count steps, or depend on the device.
 _NOT_SETTINGS = ("initial_lr", "base_lrs", "last_epoch", "fused", "foreach", "capturable")
 
@@ -64,9 +67,15 @@ class Optimization:
         """The optimizers' and schedulers' settings with which the run began, by name."""
         self._overruled: dict[str, Any] = {}
         """Those that a checkpoint or an edit has replaced."""
-        self._groups_at_load: dict[tuple[int, int, str], Any] = {}
+        self._groups_at_load: GroupValues = {}
 
-    def prepare(self, total_steps: int | None) -> None:
+    def edits_since_load(self) -> GroupValues:
+        if not self._loaded:
+            return {}
+        self._overruled = dict(self._loaded.get("overruled", {}))
+        return self.note_edits(self._groups_at_load)
+
+    def prepare(self, total_steps: int | None, edits: GroupValues) -> None:
         """Get ready for a `fit`, after which the run will have made `total_steps`."""
         if not self.optimizers:
             self.optimizers = [self._default_optimizer()]
@@ -74,9 +83,6 @@ class Optimization:
         if self._make_scheduler and not self._unscheduled_rates:
             self._unscheduled_rates = [_copied(group["lr"]) for group in self._groups()]
         self._settings = self._settings or self._present_settings()
-        if self._loaded:
-            self._overruled = dict(self._loaded.get("overruled", {}))
-        edits = self.note_edits(self._groups_at_load) if self._loaded else {}
         self._apply_loaded()
         is_same_schedule = self._scheduled_steps == total_steps and self._first_owed is None
         if self._make_scheduler and not (is_same_schedule and self.schedulers):
@@ -175,8 +181,7 @@ class Optimization:
                     optimizer.load_state_dict(copy.deepcopy(saved))
         self._loaded, self._groups_at_load = state, self.group_values()
 
-    def group_values(self) -> dict[tuple[int, int, str], Any]:
-        """The groups' settings as they are now, by optimizer, group and name."""
+    def group_values(self) -> GroupValues:
         return {
             (number, place, name): _plain(x)
             for number, optimizer in enumerate(self.optimizers)
@@ -185,9 +190,7 @@ class Optimization:
             if _is_setting(x) and name != "params"
         }
 
-    def note_edits(
-        self, before: dict[tuple[int, int, str], Any]
-    ) -> dict[tuple[int, int, str], Any]:
+    def note_edits(self, before: GroupValues) -> GroupValues:
         """Return what has been changed since those `group_values`, which is now in force."""
         edits = {key: x for key, x in self.group_values().items() if before.get(key, x) != x}
         self._overruled |= {_named(*key): x for key, x in edits.items()}
