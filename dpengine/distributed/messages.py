@@ -26,7 +26,7 @@ from dpengine.parallel.world import RaisedOnAllRanks
 T = TypeVar("T")
 
 _SLOT_BYTES = 2048  # most messages fit, and so take one trip
-_FAILED = "failed"
+_FAILED, _MEETING = "failed", "meeting"
 _KNOWN_TO_ALL = "_dpengine_known_to_all"
 
 # gloo raises a plain RuntimeError for everything, and NCCL one type, so only the text can tell.
@@ -45,6 +45,7 @@ class Messenger:
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._actions: Counter[str] = Counter()
         self._posted: list[tuple[str, Any, Callable[[list[Any]], object]]] = []
+        self._overhear: Callable[[list[Any]], object] | None = None
         self.own_signal: int | None = None
         self.signal: int | None = None
 
@@ -75,9 +76,12 @@ class Messenger:
     def exchange(self, topic: str, value: T) -> list[T]:
         posted, self._posted = self._posted, []
         topic = " and ".join([*(each for each, _, _ in posted), topic])
-        topics, values = self._send(topic, [*(each for _, each, _ in posted), value])
-        if failures := _failures(topics, values):
-            raise _known_to_all(failures[0])
+        while True:
+            topics, values = self._send_or_fail(topic, [*(each for _, each, _ in posted), value])
+            if _MEETING not in topics:
+                break
+            if self._overhear:
+                self._overhear(_of_meeting(topics, values))
         if len(set(topics)) > 1:
             places = "; ".join(f"process {rank} at {at}" for rank, at in enumerate(topics))
             raise _known_to_all(
@@ -89,6 +93,18 @@ class Messenger:
         for place, (_, _, receive) in enumerate(posted):
             receive([theirs[place] for theirs in values])
         return [theirs[-1] for theirs in values]
+
+    def meet(self, value: T) -> list[T | None]:
+        """Any process that is in an `exchange` instead will send its message again."""
+        return _of_meeting(*self._send_or_fail(_MEETING, value))
+
+    @contextmanager
+    def listening(self, overhear: Callable[[list[Any]], object]) -> Iterator[None]:
+        outer, self._overhear = self._overhear, overhear
+        try:
+            yield
+        finally:
+            self._overhear = outer
 
     def after_main(self, name: str, action: Callable[[], object]) -> None:
         """The main process acts, and any other that comes waits until it has."""
@@ -148,6 +164,12 @@ class Messenger:
                 )
             ) from error
 
+    def _send_or_fail(self, topic: str, value: Any) -> tuple[list[str], list[Any]]:
+        topics, values = self._send(topic, value)
+        if failures := _failures(topics, values):
+            raise _known_to_all(failures[0])
+        return topics, values
+
     def _send(self, topic: str, value: Any) -> tuple[list[str], list[Any]]:
         _Pickler(file := io.BytesIO()).dump(own := (topic, value, self.own_signal))
         data = file.getvalue()
@@ -186,6 +208,10 @@ def _is_loss_of_contact(error: Exception) -> bool:
 
 def _over(memory: bytearray) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _of_meeting(topics: list[str], values: list[Any]) -> list[Any]:
+    return [x if topic == _MEETING else None for topic, x in zip(topics, values, strict=True)]
 
 
 def _failures(topics: list[str], values: list[Any]) -> list[Exception]:

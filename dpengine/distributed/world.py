@@ -55,6 +55,12 @@ class DistributedWorld(World):
     ) -> Callable[[], list[T]]:
         return self._messenger.post(topic, value, on_arrival)
 
+    def meet(self, value: T) -> list[T | None]:
+        return self._messenger.meet(value)
+
+    def listening(self, overhear: Callable[[list[Any]], object]) -> AbstractContextManager[None]:
+        return self._messenger.listening(overhear)
+
     def any(self, topic: str, is_so: bool) -> bool:
         return any(self.exchange(topic, is_so))
 

@@ -26,7 +26,7 @@ class Owned(NamedTuple):
 class World:
     """The processes that train together: this one alone, or a `DistributedWorld`.
 
-    Every process must call the same methods in the same order.
+    Every process must call the same methods in the same order, except for `meet`.
     """
 
     rank = 0
@@ -81,6 +81,17 @@ class World:
         if on_arrival:
             on_arrival([value])
         return lambda: [value]
+
+    def meet(self, value: T) -> list[T | None]:
+        """As `exchange`, but the others need not expect it, so it costs nothing when it isn't made.
+
+        A process that is at its next `exchange` counts as None here, and goes on waiting there.
+        """
+        return [value]
+
+    def listening(self, overhear: Callable[[list[Any]], object]) -> AbstractContextManager[None]:
+        """Inside, `overhear` gets the values of any `meet` that this process does not call."""
+        return nullcontext()
 
     def any(self, topic: str, is_so: bool) -> bool:
         """Whether the flag is set in any process."""

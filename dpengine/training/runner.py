@@ -15,7 +15,10 @@ from dpengine.parallel.batch.containers import leaves
 from dpengine.parallel.batch.move import cloned, move
 from dpengine.parallel.batch.split import Shard
 from dpengine.parallel.batchnorm.sync_policy import SyncPolicy
-from dpengine.parallel.batchnorm.synced import SyncedRound
+from dpengine.parallel.collectives.across_processes import ScheduleAcross
+from dpengine.parallel.collectives.refusal import Refusal
+from dpengine.parallel.collectives.schedule import INTERLEAVED_HOOKS, Precedence, Schedule
+from dpengine.parallel.collectives.separate import SeparateCollectives
 from dpengine.parallel.replica import hazards
 from dpengine.parallel.replica.replicas import Replicas
 from dpengine.parallel.replica.writes import VersionWatch
@@ -57,7 +60,6 @@ class _Round(NamedTuple):
     """This process's, one for each replica that is not idle."""
     behavior: ObservedBehavior
     policy: SerialPolicy
-    synced: SyncedRound | None
     all_cores: bool
     compiling: Callable[[], AbstractContextManager[None]]
 
@@ -86,6 +88,10 @@ class ReplicaRunner:
         self.has_own_generators = False
         self.has_edited_a_batch = False
         """Set when a step has edited the loader's own tensors, and not a copy."""
+        self.has_called_collectives = False
+        """Whether a step has called `all_gather` or `all_sum` since the last `sync`."""
+        self._precedence: Precedence = set()
+        self._collectives = self._new_collectives()
         self._may_repeat = self.world.width > 1 or self.devices[0].type != "cpu"
         self._behavior: dict[str, ObservedBehavior] = defaultdict(ObservedBehavior)
         self._round: _Round
@@ -110,6 +116,7 @@ class ReplicaRunner:
         torch.clear_autocast_cache()  # a caller's autocast would keep casts of the old weights
         trials = (partial(self._trial_call, step, shard) for each in rounds for shard in each)
         self.replicas.sync(trials, may_skip)
+        self.has_called_collectives = False
 
     def call(self, step: LearnerStep, replica: int, batch: Any) -> Any:
         """Call the step on a replica, under autocast. The batch must be on its device."""
@@ -138,25 +145,29 @@ class ReplicaRunner:
         norms = self.replicas.norms
         layers = self.sync_bn.layers_to_sync(norms, len(shards)) if norms else []
         if hazard == hazards.SHARED_BY_HOOKS and any(x.uses_batch_statistics for x in layers):
-            self.warn(
-                "A forward hook can write to an object outside the model, and synced BatchNorm "
-                "interleaves the replicas. If the loss reads that object, move it into the model."
-            )
+            self.warn(INTERLEAVED_HOOKS)
         if hazard == hazards.SHARED_WITH_BACKWARD and len(own) > 1 and torch.is_grad_enabled():
             self.warn(hazards.CROSSED_HOOKS)
         if len(shards) > 1 and not behavior.has_run and not is_compiled:
             step = self.sync_bn.watching_for_unsynced(step)
         all_cores |= bool(hazard) and torch.is_grad_enabled()
-        group = self.replicas.group
-        syncing = self.sync_bn.round(layers, self.devices, group, is_compiled) if layers else None
-        with policy, syncing or nullcontext() as synced:
-            self._round = _Round(
-                step, [shards[i] for i in own], behavior, policy, synced, all_cores, compiling
-            )
-            try:
+        collectives, group = self._collectives, self.replicas.group
+        collectives.positions, schedule = own, collectives.schedule
+        syncing = layers and self.sync_bn.round(layers, self.devices, group, schedule, is_compiled)
+        listening = self.world.size > 1 and schedule.listening()
+        self._round = _Round(step, [shards[i] for i in own], behavior, policy, all_cores, compiling)
+        try:
+            with policy, syncing or nullcontext(), listening or nullcontext():
                 yield
-            finally:
-                del self._round
+        finally:
+            del self._round
+            if schedule.names:  # an unused one serves the next round too
+                schedule.release()
+                self._collectives = self._new_collectives()
+        if schedule.names and collectives.were_called:
+            self.has_called_collectives = True
+            if hazard == hazards.SHARED_BY_HOOKS and len(own) > 1:
+                self.warn(INTERLEAVED_HOOKS)
 
     def forward(self, read_output: Callable[[Any, Shard], T]) -> list[T]:
         """On each replica's thread: move its shard, call the step, and pass on its output."""
@@ -184,11 +195,12 @@ class ReplicaRunner:
             self._run_on(whole.replica, partial(self._backward_whole_batch, plan, checks))
             roots = [[*own, *whole.gradients(index)] for index, own in enumerate(roots)]
             plan = plan._replace(roots=roots, shrink=())
-        # Other replicas' losses depend on a replica through its synced BatchNorm layers.
-        synced = self._round.synced if any(roots) or self.world.size > 1 else None
+        # Other replicas' losses depend on a replica through its collectives.
+        schedule = self._collectives.schedule
+        is_joined = bool(schedule.names) and (any(roots) or self.world.size > 1)
         jobs = [
-            partial(self._backward, plan, checks, index, synced.handles(index) if synced else [])
-            for index in range(len(roots))
+            partial(self._backward, plan, checks, i, schedule.handles(i) if is_joined else [])
+            for i in range(len(roots))
         ]
         if plan.is_last:
             reducer.hand_in_idle(len(jobs))
@@ -203,29 +215,37 @@ class ReplicaRunner:
         on_caller: bool = False,
     ) -> list[T]:
         """Run job i on the thread of replica i."""
-        policy, synced = self._round.policy, self._round.synced
-        choose = None
-        if synced is not None:
-            choose = synced.choose_with_others if in_every_process else synced.choose
+        policy, schedule = self._round.policy, self._collectives.schedule
+        choose = schedule.choose_with_others if in_every_process else schedule.choose
         if policy.observes:
             jobs = [partial(policy.observed, job) for job in jobs]
         rendezvous = policy.begin_pass(len(jobs), choose)
+        # Jobs on one thread can't wait for each other. After the retry, each has its own.
+        if on_caller := on_caller and not (schedule.names and self._collectives.were_called):
+            rendezvous.collectives = Refusal(RetryStep)
+        elif in_every_process:  # a WholeBatch function already has all the samples
+            rendezvous.collectives = self._collectives
         # Otherwise autograd would hand any backward to its own thread for the device.
         with torch.autograd.set_multithreading_enabled(False), self._round.compiling():
             results = self.replicas.pool.run(
                 jobs, self.devices, rendezvous, self._round.all_cores, on_caller
             )
         policy.end_pass(rendezvous)
-        if synced and in_every_process:
-            synced.choose_with_others({})  # join the collectives that others still need
+        if schedule.names and in_every_process:
+            schedule.choose_with_others({})  # follow the collectives that others still need
         if policy.race:
             raise RetryStep(policy.race)
-        if synced and (layer := synced.misordered):
+        if name := schedule.misordered:
             raise RetryStep(
-                f"replicas reached {layer} and other layers in different orders. Call those "
+                f"replicas reached {name} and other layers in different orders. Call those "
                 "layers in one order"
             )
         return results
+
+    def _new_collectives(self) -> SeparateCollectives:
+        order, world = self._precedence, self.world
+        schedule = ScheduleAcross(order, world) if world.size > 1 else Schedule(order)
+        return SeparateCollectives(schedule, self.devices[0], self.warn)
 
     def _run_on(self, replica: int, job: Callable[[], object]) -> None:
         self._parallel_apply([*[lambda: None] * replica, job])

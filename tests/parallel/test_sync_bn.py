@@ -369,10 +369,3 @@ def test_accumulation_warns():
     engine = engine_for(LAYERS["1d"]().double(), ["cpu"], loss=F.cross_entropy, batches_per_step=2)
     with pytest.warns(dp.InexactWarning, match="across accumulation rounds"):
         engine.fit(labelled([3, 4]))
-
-
-def test_a_hand_written_loop_never_goes_unsynced():
-    model, x = nn.SyncBatchNorm(5).double(), labelled()[1][0]
-    with pytest.raises(dp.UsageError, match=r"dp\.Engine"):
-        dp.DataParallel(model, ["cpu", "cpu"])(x)
-    assert_close(dp.DataParallel(model.eval(), ["cpu", "cpu"])(x), model(x))

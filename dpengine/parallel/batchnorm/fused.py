@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dpengine.parallel.batchnorm.interception import Call
 from dpengine.parallel.batchnorm.layers import Layer
 from dpengine.parallel.batchnorm.normalize import pooled, refuse_double_backward
-from dpengine.parallel.batchnorm.synced import Call, Contribution, Pool, Precedence, SyncedRound
+from dpengine.parallel.batchnorm.synced import Pool, SyncedRound
+from dpengine.parallel.collectives.schedule import Contribution, Schedule
 from dpengine.parallel.device.group import DeviceGroup
 from dpengine.parallel.device.transfer import to_device
 
@@ -23,10 +25,10 @@ class FusedRound(SyncedRound):
         self,
         layers: Sequence[Layer],
         devices: Sequence[torch.device],
-        precedence: Precedence,
+        schedule: Schedule,
         group: DeviceGroup,
     ) -> None:
-        super().__init__(layers, devices[0], precedence)
+        super().__init__(layers, devices[0], schedule)
         self._group = group
         self._streams = {device: torch.cuda.current_stream(device) for device in devices}
         self._counts: dict[object, Tensor] = {}
@@ -44,7 +46,7 @@ class FusedRound(SyncedRound):
     def _combine(self, pool: Pool, shards: dict[int, Contribution], parts: Sequence[Any]) -> None:
         self._gathered[pool] = self._all_gather(pool.moments)
         self._rows[pool] = [part.rows for part in parts]
-        first = shards[min(shards)].call
+        first = shards[min(shards)].local
         assert first is not None
         pool.eps = _eps(first)
         if not self._kernel_can_track(pool, min(shards), first):
@@ -94,8 +96,12 @@ class FusedRound(SyncedRound):
         return call.running_mean.dtype == pool.moments[0].dtype
 
     def _sum(self, pool: Pool, sums: Tensor) -> Tensor:
+        def gather(_: object, shards: dict[int, Contribution], __: object) -> dict[int, Tensor]:
+            return self._all_gather({replica: own.part for replica, own in shards.items()})
+
+        exchange = self._schedule.exchange_in_backward
         with self._on_shared_stream(sums.device):
-            replica, gathered = self._exchange_in_backward(pool, sums, self._all_gather)
+            replica, gathered = exchange(pool.collective, Contribution(sums), gather)
             total: Tensor = gathered[replica].sum(0)
         total.record_stream(torch.cuda.current_stream(sums.device))
         return total

@@ -56,7 +56,7 @@ class Normalize(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight)
         ctx.statistics, ctx.eps, ctx.average = statistics, eps, average
-        return _normalized(x, weight, bias, statistics, eps), statistics.new_empty(())
+        return normalized(x, weight, bias, statistics, eps), statistics.new_empty(())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, handle: object) -> tuple[Tensor | None, ...]:
@@ -87,7 +87,7 @@ class Normalize(torch.autograd.Function):
         if wants_x and averages is not None:
             gain = scale * inverse_std
             slope, offset = to_device(averages, x.device) * -gain
-            grad_x = _normalized(x, slope, offset, ctx.statistics, ctx.eps)  # by the statistics
+            grad_x = normalized(x, slope, offset, ctx.statistics, ctx.eps)  # by the statistics
             if grad is not None:
                 grad_x.addcmul_(grad, gain.view(-1, *[1] * (x.ndim - 2)))
         grad_weight = sums[0] if wants_weight and sums is not None else None
@@ -103,7 +103,7 @@ def refuse_double_backward() -> None:
         )
 
 
-def _normalized(
+def normalized(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, statistics: Tensor, eps: float
 ) -> Tensor:
     mean, variance = statistics

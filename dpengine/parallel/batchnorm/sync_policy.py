@@ -8,14 +8,12 @@ import torch
 from torch import nn
 
 from dpengine.errors import UsageError
-from dpengine.parallel.batchnorm.across_processes import SyncedAcross
 from dpengine.parallel.batchnorm.fused import FusedRound, kernel_fault
+from dpengine.parallel.batchnorm.interception import watching_for_unsynced
 from dpengine.parallel.batchnorm.layers import Layer
-from dpengine.parallel.batchnorm.synced import (
-    Precedence,
-    SyncedRound,
-    watching_for_unsynced,
-)
+from dpengine.parallel.batchnorm.pooling import ambiguous_calls
+from dpengine.parallel.batchnorm.synced import SyncedRound
+from dpengine.parallel.collectives.schedule import Schedule
 from dpengine.parallel.device.group import DeviceGroup
 from dpengine.parallel.fast_path import FastPath
 from dpengine.parallel.world import World
@@ -30,7 +28,6 @@ class SyncPolicy:
         if all_layers:
             _require_python_norms(model)
         self.all_layers, self._world, self._warn = all_layers, world, warn
-        self._precedence: Precedence = set()
         self._fused = FastPath("Synced BatchNorm on fused kernels", "DPENGINE_FUSED_NORM")
 
     def is_synced(self, layer: Layer) -> bool:
@@ -55,26 +52,19 @@ class SyncPolicy:
         layers: Sequence[Layer],
         devices: Sequence[torch.device],
         group: DeviceGroup,
+        schedule: Schedule,
         is_compiled: bool,
-    ) -> Iterator[SyncedRound]:
+    ) -> Iterator[None]:
         """Inside, these layers are synced."""
-        synced: SyncedRound
-        if self._world.size > 1:
-            synced = SyncedAcross(layers, devices[0], self._precedence, self._world)
-        elif self._can_fuse(devices):
-            synced = FusedRound(layers, devices, self._precedence, group)
+        if self._world.size == 1 and self._can_fuse(devices):
+            synced: SyncedRound = FusedRound(layers, devices, schedule, group)
         else:
-            synced = SyncedRound(layers, devices[0], self._precedence)
-        try:
-            with synced.installed(is_compiled):
-                yield synced
-            for name in synced.ambiguous():
-                self._warn(
-                    f"Replicas call {name} different numbers of times. Its nth calls are synced "
-                    "with each other; if those don't belong together, use separate layers."
-                )
-        finally:
-            synced.release()
+            synced = SyncedRound(layers, devices[0], schedule)
+        with synced.installed(is_compiled):
+            yield
+        for place, layer in enumerate(layers):
+            if schedule.is_ambiguous((place,)):
+                self._warn(ambiguous_calls(layer.name))
 
     def _can_fuse(self, devices: Sequence[torch.device]) -> bool:
         if not self._fused.is_on or any(device.type != "cuda" for device in devices):

@@ -1,7 +1,7 @@
 """`parallel_apply`: call one thing per device, all at once."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -11,13 +11,17 @@ from torch import Tensor, nn
 
 from dpengine.errors import AssertionUsageError, InexactWarning, UsageError
 from dpengine.parallel.batch.containers import leaves
+from dpengine.parallel.batchnorm.pooling import ambiguous_calls
+from dpengine.parallel.collectives.joint import JointCollectives
+from dpengine.parallel.collectives.schedule import INTERLEAVED_HOOKS, Schedule
+from dpengine.parallel.collectives.tensors import USER_CALLS
 from dpengine.parallel.device.resolve import CPU, Device, resolve_device
 from dpengine.parallel.functional.keywords import with_torch_keywords
-from dpengine.parallel.functional.origin import module_of, origin_of
-from dpengine.parallel.replica.hazards import CROSSED_HOOKS, SHARED_WITH_BACKWARD
+from dpengine.parallel.functional.origin import Origin, module_of, origin_of
+from dpengine.parallel.replica.hazards import CROSSED_HOOKS, SHARED_BY_HOOKS, SHARED_WITH_BACKWARD
 from dpengine.parallel.threads.pool import ReplicaThreadPool
 from dpengine.parallel.threads.rendezvous import Rendezvous
-from dpengine.parallel.threads.serial import SerialPolicy, is_debugging
+from dpengine.parallel.threads.serial import SerialPolicy, is_debugging, rendezvous_timeout
 
 # A call borrows a thread pool, so that nested and concurrent calls never wait for each other.
 _idle_pools: list[ReplicaThreadPool] = []
@@ -39,7 +43,7 @@ def parallel_apply(
     the caller's grad mode and autocast.
 
     A model's replicas run one at a time in its first call, and always if they share a generator
-    that they draw from.
+    that they draw from. The calls may use `all_gather`, `all_sum` and `SyncBatchNorm`.
     """
     if kwargs_tup is None:
         kwargs_tup = [{}] * len(inputs)
@@ -81,25 +85,49 @@ def _run(
     pool: ReplicaThreadPool, jobs: "list[partial[Any]]", places: list[torch.device]
 ) -> list[Any]:
     module = module_of(jobs[0]) if len(jobs) > 1 else None
+    origin, policy = Origin() if module is None else origin_of(module), None
+    schedule, problems = Schedule(origin.precedence), list[str]()
     if module is None:
-        return pool.run(jobs, places, Rendezvous(len(jobs), is_debugging()))
-    origin, function = origin_of(module), jobs[0].func
-    behavior = origin.behavior[module.training, getattr(function, "__code__", type(function))]
-    if origin.hazard == SHARED_WITH_BACKWARD and torch.is_grad_enabled():
-        warnings.warn(CROSSED_HOOKS, InexactWarning, stacklevel=4)
-    policy = SerialPolicy(places, behavior, forced=origin.hazard is not None)
-    if policy.observes:
-        jobs = [partial(policy.observed, job) for job in jobs]
-    results = pool.run(jobs, places, rendezvous := policy.begin_pass(len(jobs)))
-    policy.end_pass(rendezvous)
-    if policy.race:
-        warnings.warn(
-            f"In this call, {policy.race}. So it may be inexact, and can't be repeated exactly. "
-            "They run one at a time from now on.",
-            InexactWarning,
-            stacklevel=4,
+        rendezvous = Rendezvous(
+            len(jobs), is_debugging(), choose=schedule.choose, timeout=rendezvous_timeout()
         )
+    else:
+        function = jobs[0].func
+        behavior = origin.behavior[module.training, getattr(function, "__code__", type(function))]
+        if origin.hazard == SHARED_WITH_BACKWARD and torch.is_grad_enabled():
+            problems.append(CROSSED_HOOKS)
+        policy = SerialPolicy(places, behavior, forced=origin.hazard is not None)
+        if policy.observes:
+            jobs = [partial(policy.observed, job) for job in jobs]
+        rendezvous = policy.begin_pass(len(jobs), schedule.choose)
+    home = places[0] if places else CPU
+    rendezvous.collectives = collectives = JointCollectives(schedule, home, problems.append)
+    results = pool.run(jobs, places, rendezvous)
+    collectives.is_running = False
+    if policy:
+        policy.end_pass(rendezvous)
+        if policy.race:
+            problems.append(
+                f"In this call, {policy.race}. So it may be inexact, and can't be repeated "
+                "exactly. They run one at a time from now on."
+            )
+    for message in dict.fromkeys([*problems, *_problems_of(schedule, origin)]):
+        warnings.warn(message, InexactWarning, stacklevel=4)
     return results
+
+
+def _problems_of(schedule: Schedule, origin: Origin) -> Iterator[str]:
+    """Unlike the Engine, a call can't be undone and repeated."""
+    if schedule.misordered:
+        yield (
+            f"In this call, some replicas reached {schedule.misordered} after the others had "
+            "left it, so it was not synced. Define the layers in the order that they are called."
+        )
+    for place, name in schedule.names.items():
+        if place != USER_CALLS and schedule.is_ambiguous(place):
+            yield ambiguous_calls(name)
+    if schedule.names and origin.hazard == SHARED_BY_HOOKS:
+        yield INTERLEAVED_HOOKS
 
 
 def _device_of(job: "partial[Any]") -> torch.device:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from dpengine.parallel.collectives.schedule import Precedence
 from dpengine.parallel.replica.divergence import Divergence
 from dpengine.parallel.replica.introspection import REFERENCES, parts
 from dpengine.parallel.threads.serial import ObservedBehavior
@@ -17,6 +18,7 @@ class Origin:
     def __init__(self) -> None:
         self.behavior: dict[object, ObservedBehavior] = defaultdict(ObservedBehavior)
         self.hazard: str | None = None
+        self.precedence: Precedence = set()
         self.calls = 0
         """Of `DataParallel`."""
         self.divergence = Divergence()

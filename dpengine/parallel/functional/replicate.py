@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dpengine import _torch_compat as compat
 from dpengine.errors import UsageError
+from dpengine.parallel.batchnorm.joint import synced_forwards
 from dpengine.parallel.batchnorm.layers import layers_of
 from dpengine.parallel.device import cuda
 from dpengine.parallel.device.buckets import GradientBucket, plan_gradient_buckets
@@ -33,15 +34,17 @@ def replicate(module: M, devices: Devices, detach: bool = False) -> list[M]:
     Gradients of the replicas' weights are summed into the module's own, unless `detach` is set.
     Replicas on the module's device share its weights' storage, and if the first replica is there
     it shares the buffers too, so BatchNorm statistics come from it. Replicate again after each
-    update: nothing refreshes a replica.
+    update: nothing refreshes a replica. The replicas of a `SyncBatchNorm` are synced when
+    `parallel_apply` calls them.
     """
     if not isinstance(module, nn.Module):
         raise UsageError(f"replicate needs a torch.nn.Module, not a {type(module).__name__}.")
     graph = ModuleGraph(module)
     replicas, _ = linked_copies(graph, resolve_devices(devices), _is_weight_or_first, detach)
-    for layer in layers_of(replicas) if len(replicas) > 1 else []:
-        for copy in layer.copies if layer.asks_for_sync else []:
-            copy.register_forward_pre_hook(refuse_to_go_unsynced)
+    synced = [x for x in layers_of(replicas) if x.asks_for_sync] if len(replicas) > 1 else []
+    origin = origin_of(module)
+    for layer, forward in synced_forwards(synced, id(origin), origin.hazard == COMPILED):
+        vars(layer)["forward"] = forward
     return replicas
 
 
@@ -66,14 +69,6 @@ def linked_copies(
     for module in modules:
         compat.keep_alive_for_backward_hooks(module)
     return replicas, rows
-
-
-def refuse_to_go_unsynced(layer: nn.Module, args: object = ()) -> None:
-    if layer.training:
-        raise UsageError(
-            "SyncBatchNorm can't be synced here, because its backward must run on every "
-            "replica's thread at once. Train with dp.Engine, which syncs it, or use BatchNorm."
-        )
 
 
 def _is_weight_or_first(tensor: Tensor, replica: int) -> bool:

@@ -16,12 +16,14 @@ from dpengine.errors import InexactWarning, RuntimeUsageError, raising_as
 from dpengine.parallel.batch.join import Joiner
 from dpengine.parallel.batch.move import cloned, move
 from dpengine.parallel.batch.split import Shard, in_batch_order
+from dpengine.parallel.batchnorm.joint import synced_forwards
 from dpengine.parallel.batchnorm.layers import layers_of
 from dpengine.parallel.batchnorm.running_stats import merging_statistics
+from dpengine.parallel.forward_override import forwards_replaced
 from dpengine.parallel.functional import torch_rules
 from dpengine.parallel.functional.apply import parallel_apply
 from dpengine.parallel.functional.origin import origin_of
-from dpengine.parallel.functional.replicate import linked_copies, refuse_to_go_unsynced
+from dpengine.parallel.functional.replicate import linked_copies
 from dpengine.parallel.replica import divergence
 from dpengine.parallel.replica.hazards import COMPILED
 from dpengine.parallel.replica.lazy import has_lazy_layers, materialize
@@ -74,21 +76,21 @@ def _apply_replicas(
         graph, devices[1:], lambda x, _: may_share and isinstance(x, nn.Parameter)
     )
     replicas = [module, *clones][: len(shards)]
-    layers = layers_of(replicas)
-    for layer in layers:
-        if layer.asks_for_sync:
-            refuse_to_go_unsynced(layer.master)
-    merged = layers if origin.hazard != COMPILED else []
+    layers, is_compiled = layers_of(replicas), origin.hazard == COMPILED
+    synced = [layer for layer in layers if layer.asks_for_sync]
+    merged = [layer for layer in layers if not (layer.asks_for_sync or is_compiled)]
     origin.divergence.note_state(module)
     watch = VersionWatch(tensors := list(chain(graph.tensors, *rows)))
 
     with _without_new_history(graph.modules):
-        with merging_statistics(merged):
+        syncing = forwards_replaced(synced_forwards(synced, id(origin), is_compiled))
+        with merging_statistics(merged), syncing:
             arguments = list(zip(replicas, shards, devices, strict=False))
             outputs = parallel_apply([_call] * len(shards), arguments, devices=devices)
         written = set(map(id, watch.written()))
         unwritten = None if is_thorough else set(map(id, tensors)) - written
-        flags = origin.divergence.flags(replicas, {id(x.master) for x in merged}, unwritten)
+        exempt = {id(layer.master) for layer in (*merged, *synced)}
+        flags = origin.divergence.flags(replicas, exempt, unwritten)
 
     names = divergence.flagged(flags, devices[0])
     columns = zip(graph.tensors, *rows, strict=True)

@@ -50,6 +50,9 @@ class Rendezvous:
     reached one or finished, with the jobs that came to it. So it cannot deadlock.
     """
 
+    collectives: Any = None
+    """What answers the jobs' calls of `all_gather` and `all_sum`. Without it, they do nothing."""
+
     def __init__(
         self,
         size: int,
@@ -147,7 +150,7 @@ class Rendezvous:
             if timeout and waited >= timeout:
                 stacks = "".join(self.stacks().values())
                 raise TimeoutError(
-                    f"Replica {index} waited {timeout:g} s at a synced layer for a replica that "
+                    f"Replica {index} waited {timeout:g} s in a collective for a replica that "
                     f"is stuck here, perhaps on a lock that the waiting one holds:\n{stacks}"
                 )
             if self._poll_seconds and self._runner_waits_for_a_thread():
@@ -172,8 +175,8 @@ class Rendezvous:
 class SoloRendezvous(Rendezvous):
     """The rendezvous of a single job, which needs no locks."""
 
-    def __init__(self, on_turn: Callable[[int], None]) -> None:
-        self.is_serial, self._on_turn = True, on_turn
+    def __init__(self, on_turn: Callable[[int], None], choose: Choice = min) -> None:
+        self.is_serial, self._on_turn, self._choose = True, on_turn, choose
         self._running, self._threads = set(), {}
         self.seconds = [0.0]
 
@@ -187,11 +190,14 @@ class SoloRendezvous(Rendezvous):
             yield
         finally:
             _this_thread.member, self._running = outer, set()
-            self.seconds[index] = time.perf_counter() - started
+            self.seconds[index] += time.perf_counter() - started
 
     def exchange(
         self, index: int, key: Any, value: Any, combine: Callable[[dict[int, Any]], T]
     ) -> T:
+        started = time.perf_counter()
+        self._choose({key: {index: value}})  # which may wait for other processes
+        self.seconds[index] -= time.perf_counter() - started
         return combine({index: value})
 
     def stacks(self) -> dict[int, str]:

@@ -34,6 +34,10 @@ def is_debugging() -> bool:
     return _debugging.get()
 
 
+def rendezvous_timeout() -> float | None:
+    return None if _debugging.get() else RENDEZVOUS_TIMEOUT_SECONDS
+
+
 class RetryStep(RaisedOnAllRanks):
     """The results can't be trusted, for a reason that has now been learnt. Undo and try again."""
 
@@ -101,15 +105,13 @@ class SerialPolicy:
         for own, states in self._borrowed:
             own.restore(states)
 
-    def begin_pass(self, jobs: int, choose: Choice | None = None) -> Rendezvous:
+    def begin_pass(self, jobs: int, choose: Choice = min) -> Rendezvous:
         """Return the rendezvous for the thread pool to run the jobs under."""
-        if len(self._devices) == 1 and not choose:
-            return SoloRendezvous(self._hand_over)
+        if len(self._devices) == 1:
+            return SoloRendezvous(self._hand_over, choose)
         may_go_parallel = self._is_serial and not self._required
-        timeout = None if is_debugging() else RENDEZVOUS_TIMEOUT_SECONDS
-        return Rendezvous(
-            jobs, self._is_serial, self._hand_over, choose or min, may_go_parallel, timeout
-        )
+        timeout = rendezvous_timeout()
+        return Rendezvous(jobs, self._is_serial, self._hand_over, choose, may_go_parallel, timeout)
 
     def observed(self, job: Callable[[], T]) -> T:
         """Run a job, and notice the draws and the switches that it undoes before it ends."""

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from dpengine.parallel.batch.containers import leaves
 from dpengine.parallel.batch.move import cloned
+from dpengine.parallel.collectives.refusal import Refusal
 from dpengine.parallel.device.packer import PackedGradients
 from dpengine.parallel.replica.module_graph import ModuleGraph
 from dpengine.parallel.replica.rollback import Rollback
 from dpengine.parallel.replica.structure_guard import StructureGuard
 from dpengine.parallel.threads.generators import Generators, same_states
+from dpengine.parallel.threads.rendezvous import current_member
 from dpengine.training.graphs.graph import Replica, StepGraph, differentiable_terms
 from dpengine.training.graphs.signature import NotCapturable
 from dpengine.training.losses.deferred import Deferred
@@ -37,6 +39,8 @@ class Trial:
         self._model = ModuleGraph(replica.module)
         self._structure = StructureGuard(self._model.private.values())
         self._rollback = Rollback(self._model.tensors, self._structure)
+        if here := current_member():  # a graph can't wait for the other replicas
+            here.rendezvous.collectives = Refusal(NotCapturable)
 
     def eager(self) -> Outcome:
         """It runs on the capturing stream, so that libraries set their workspaces up for that."""

@@ -50,6 +50,11 @@ def inexactness(runner: ReplicaRunner, result: StepResult) -> Iterator[str]:
         )
     if len(rounds) > 1 and norms:
         yield f"BatchNorm can't normalise across accumulation rounds. {_ONE_ROUND}"
+    if len(rounds) > 1 and runner.has_called_collectives:
+        yield (
+            "dp.all_gather and dp.all_sum see one round at a time, and this step has several: it "
+            f"accumulates gradients, or was cut in pieces to fit in memory. {_ONE_ROUND}"
+        )
     if len(rounds) > 1 and "WholeBatch" in result.loss.weighting.kinds:
         yield f"A WholeBatch loss sees one accumulation round at a time. {_ONE_ROUND}"
     elif not result.loss.weighting.is_exact:
