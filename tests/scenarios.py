@@ -17,6 +17,7 @@ from unittest.mock import patch
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, random_split
 
 import dpengine as dp
@@ -27,6 +28,7 @@ from dpengine.parallel.device import flat
 from tests.launching import free_port
 from tests.oracle import engine_for, labelled, mlp
 from tests.pretend import cuda_rehearsal
+from tests.recipes import collective_models
 
 LAYOUTS = {"2x2": (2, 2), "3x1": (1, 1, 1), "1+2": (1, 2)}
 GPUS = ([0, 1], [2, 3])
@@ -124,6 +126,63 @@ def means_sums_and_skips(devices):
 
 def synced_branches(devices):
     return trained(devices, built(Branches), labelled(), sync_bn=True)
+
+
+def torchs_sync_batch_norm(devices):
+    return trained(devices, nn.SyncBatchNorm.convert_sync_batchnorm(built(normed)), labelled())
+
+
+class Joining(nn.Module):
+    """Later rows count for more, so their order matters."""
+
+    def forward(self, x):
+        return checkpoint(self.join, x, use_reentrant=False)
+
+    def join(self, x):
+        rows = dp.all_gather(x - dp.all_sum(x.sum(0)) / 9)
+        return (x @ rows.T + torch.arange(len(rows), device=x.device) / 4).softmax(1) @ rows
+
+
+def with_joining():
+    return built(lambda: nn.Sequential(nn.Linear(5, 5), Joining(), mlp()))
+
+
+def gathers_and_sums(devices):
+    """The first call comes late. Some processes then skip their batch, have no loss or are idle."""
+
+    def step(model, batch):
+        x = batch[0].requires_grad_()
+        if len(x) == 4:
+            return dp.counted(F.cross_entropy, model[2](x), batch[1])
+        if len(x) == 3:
+            return None
+        logits = model(x)
+        (slope,) = torch.autograd.grad(logits.sin().sum(), x, create_graph=True)
+        loss = F.cross_entropy(logits, batch[1]) + slope.square().mean()
+        return dp.Mean(loss, len(x) * (len(x) != 2))
+
+    sizes = [4] * 12 + [3, 3, 5, 6, 2, 2, 7, 1, 5, 6, 3, 3, 8]
+    return trained(devices, model := with_joining(), labelled(sizes), epochs=1, step=step), [
+        engine_for(model, devices, loss=F.cross_entropy).evaluate(labelled()),
+        list(engine_for(model, devices).predict([x for x, _ in labelled()])),
+    ]
+
+
+def gathers_with_accumulation(devices):
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always", dp.InexactWarning)
+        return trained(devices, with_joining(), labelled(), batches_per_step=7), len(said)
+
+
+def gathers_between_synced_layers(devices):
+    model = built(lambda: nn.Sequential(normed()[:3], Joining(), Branches()))
+    return trained(devices, model, labelled(), sync_bn=True)
+
+
+def queue_and_codebook(devices):
+    inputs, step = [x for x, _ in labelled((3, 11, 1, 7, 5))], collective_models.step
+    models = map(built, [collective_models.MoCo, collective_models.VqVae])
+    return [trained(devices, model, inputs, step=step) for model in models]
 
 
 def unsynced_statistics(devices):
@@ -267,6 +326,8 @@ ALIKE = [
     *(synced_branches, unsynced_statistics, other_buffers, sparse_gradients, whole_batch),
     *(not_finite, late_first_draw, evaluated, predicted, stopped_by_one),
     *(sampler_that_draws_as_it_goes, exported, in_small_buckets, graphed),
+    *(torchs_sync_batch_norm, gathers_and_sums, gathers_with_accumulation),
+    *(gathers_between_synced_layers, queue_and_codebook),
 ]
 
 
@@ -347,6 +408,12 @@ def mistakes(devices):
         sizes, options = [4] * 37 + [9] + [4] * 10, {"batches_per_step": 12}
         trained(devices, built(), labelled(sizes), step=report_before_backward, **options)
 
+    def other_shapes(model, batch):
+        return dp.all_sum(model(batch[0])).sum()
+
+    def failure_before_a_sum(model, batch):
+        return dp.all_sum(model(batch[0]).sum() * (1 / (len(batch[0]) - 1)))
+
     def other_model():
         return built(lambda: nn.Linear(5, 3 + rank()))
 
@@ -357,6 +424,8 @@ def mistakes(devices):
         "step": lambda: trained(devices, built(normed), labelled(), step=step, sync_bn=True),
         "backward": late_failure,
         "report": failure_before_backward,
+        "shapes": lambda: trained(devices, built(), labelled(), step=other_shapes),
+        "sum": lambda: trained(devices, built(), labelled(), step=failure_before_a_sum),
         "model": lambda: trained(devices, other_model(), labelled()),
         "length": lambda: trained(devices, built(), labelled()[: 3 + rank()], batches_per_step=1),
         "order": lambda: trained(devices, built(), DataLoader(Samples(), 2 + rank())),

@@ -116,6 +116,8 @@ def test_a_mistake_ends_every_process_with_its_cause(results, layout):
         "step": "ZeroDivisionError",
         "backward": "ZeroDivisionError",
         "report": "rows",
+        "shapes": "shapes must be equal",
+        "sum": "ZeroDivisionError",
         "model": "models of processes 0 and 1 differ, in bias",
         "length": "out of step.*dp.Sharded",
         "order": "differ in length, order",

@@ -8,7 +8,17 @@ from torch.nn import functional as F
 import dpengine as dp
 from dpengine import sparse
 from dpengine.__main__ import main
-from tests.oracle import assert_close, cloud, collated, engine_for, uneven_clouds, unsynced
+from tests.oracle import (
+    assert_close,
+    assert_same_weights,
+    cloud,
+    collated,
+    engine_for,
+    plain_loop,
+    twins,
+    uneven_clouds,
+    unsynced,
+)
 from tests.sparse.test_sparse import FORMS, TINY, check_training, plain_step, with_fixed_statistics
 
 pytestmark = pytest.mark.minkowski
@@ -113,6 +123,45 @@ def test_a_users_own_model_gets_a_plain_loops_weights(me, replicas, form):
             return self.head(me.cat(x, self.inner(x)))
 
     check_training(lambda: with_fixed_statistics(Net()), me.SparseTensor, ["cpu"] * replicas, form)
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("through", ["the four functions", "DataParallel"])
+def test_mes_multi_gpu_example_gets_one_devices_weights(me, through):
+    def make():
+        return nn.Sequential(
+            me.MinkowskiConvolution(2, 4, 3, dimension=3),
+            me.MinkowskiBatchNorm(4),
+            me.MinkowskiReLU(),
+            me.MinkowskiConvolution(4, 6, 2, stride=2, dimension=3),
+            me.MinkowskiBatchNorm(6),
+            me.MinkowskiReLU(),
+            me.MinkowskiConvolutionTranspose(6, 3, 2, stride=2, dimension=3),
+        )
+
+    def as_in_the_example(net, clouds):
+        batches = [collated([each]) for each in clouds]
+        inputs = [me.SparseTensor(features, coordinates) for coordinates, features, _ in batches]
+        outputs = dp.parallel_apply(dp.replicate(net, places), inputs, devices=places)
+        pairs = tuple((x.F, labels) for x, (_, _, labels) in zip(outputs, batches, strict=True))
+        criteria = dp.replicate(nn.CrossEntropyLoss(), places)
+        return dp.gather(dp.parallel_apply(criteria, pairs, devices=places), places[0]).mean()
+
+    def as_one_batch(net, clouds):
+        coordinates, features, _ = collated(clouds)
+        logits = net(me.SparseTensor(features, coordinates)).F
+        labels = [each for _, _, each in clouds]
+        losses = map(F.cross_entropy, logits.split(list(map(len, labels))), labels)
+        return torch.stack(list(losses)).mean()
+
+    def wrapped(net, clouds):
+        return as_one_batch(dp.DataParallel(net, places), clouds)
+
+    (model, reference), places, steps = twins(make), ["cpu"] * 3, [uneven_clouds()[:3]] * 2
+    model = me.MinkowskiSyncBatchNorm.convert_sync_batchnorm(model)
+    losses = plain_loop(model, steps, wrapped if through == "DataParallel" else as_in_the_example)
+    assert losses == pytest.approx(plain_loop(reference, steps, as_one_batch), abs=1e-9)
+    assert_same_weights(model, reference)
 
 
 def test_an_input_and_its_target_stay_on_the_same_coordinates(me):
