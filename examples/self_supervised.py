@@ -48,6 +48,8 @@ def main(args):
         model, args.devices, step=step, optimizer=optimizer, scheduler=schedule, split=True
     )
     engine.fit(DataLoader(pictures[train], args.batch_size, shuffle=True), epochs=args.epochs)
+    if not engine.is_main:
+        return
     features["Trained"] = model.cpu().features(pictures)
 
     print(f"Held-out accuracy of the nearest neighbour, with {args.labels} labels a class or all")
