@@ -7,6 +7,7 @@ from dpengine.parallel.batch.markers import Clouds, Fields, Samples, Shared
 from dpengine.parallel.batch.registry import BatchType, register_batch_type
 from dpengine.parallel.device.resolve import resolve_devices
 from dpengine.parallel.functional.apply import parallel_apply
+from dpengine.parallel.functional.collectives import all_gather, all_sum
 from dpengine.parallel.functional.data_parallel import DataParallel, data_parallel
 from dpengine.parallel.functional.gather import gather
 from dpengine.parallel.functional.replicate import replicate
@@ -51,6 +52,8 @@ __all__ = [
     "UsageError",
     "WholeBatch",
     "__version__",
+    "all_gather",
+    "all_sum",
     "counted",
     "data_parallel",
     "gather",

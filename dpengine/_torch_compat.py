@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from inspect import getclosurevars
 from itertools import islice, product
 from operator import attrgetter
 from types import FunctionType
@@ -70,6 +71,26 @@ def gradient_hook_tables(tensors: Sequence[Tensor]) -> list[tuple[Tensor, dict[i
 
 def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
+
+
+def is_in_function_forward() -> bool:
+    """Whether this runs inside an autograd Function's forward, which turns forward mode off."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def wrap_checkpoint_recomputations(wrapper: type[Any]) -> list[Any]:
+    """Wrap, once, the function that recomputes each non-reentrant checkpoint that is running."""
+    wrappers = []
+    with ExitStack() as stack:
+        while hooks := saved_tensor_hooks():  # only the innermost can be read
+            _C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
+            if getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
+                frame = getclosurevars(hooks[0]).nonlocals["frame"]
+                if not isinstance(frame.recompute_fn, wrapper):
+                    frame.recompute_fn = wrapper(frame.recompute_fn)
+                wrappers.append(frame.recompute_fn)
+    return wrappers
 
 
 # Modules

@@ -84,6 +84,7 @@ class Replicas(Generic[M]):
         self._rollbacks: list[Rollback] = []
         self._trainable: list[bool] | None = None
         self._written: dict[int, Tensor] | None = None
+        self._unproven: set[int] = set()
 
     def sync(
         self, trial_calls: Iterable[Callable[[], object]] = (), may_skip: bool = False
@@ -204,7 +205,14 @@ class Replicas(Generic[M]):
         Replicas on the master's device would race on a shared weight that they write.
         """
         known = (self._written or {}) | {id(weight): weight for weight in weights}
-        if self._written is None or len(known) > len(self._written):
+        # A momentum encoder starts as a copy of the model, so its first update changes nothing.
+        # Frozen weights are therefore shared only after a second look.
+        first_seen = self.master.parameters() if self._written is None else ()
+        was_unproven, self._unproven = (
+            self._unproven,
+            {id(x) for x in first_seen if not x.requires_grad},
+        )
+        if self._written is None or len(known) > len(self._written) or was_unproven:
             self._written, self._rollback_is_stale = known, True
             if self.devices[0] in self.devices[1:]:
                 self._guard = None
@@ -215,7 +223,9 @@ class Replicas(Generic[M]):
     def shares(self, tensor: Tensor) -> bool:
         """Whether replicas on this tensor's device use its storage, and not a copy."""
         is_read_only = self._written is not None and id(tensor) not in self._written
-        return is_read_only and isinstance(tensor, nn.Parameter)
+        return (
+            is_read_only and isinstance(tensor, nn.Parameter) and id(tensor) not in self._unproven
+        )
 
     def _can_watch_frozen(self) -> bool:
         if not (self.frozen_buckets and self._skipping.is_on and False in (self._trainable or ())):

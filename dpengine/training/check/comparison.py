@@ -154,6 +154,9 @@ class _Comparison:
                     return False
                 _, grads = self._in_parallel(batches)
             drew, expected = self._alone(shards)
+            if self._runner.has_called_collectives and len(shards) > 1:
+                self._note("The step joins the batches, so they were not compared in sequence.")
+                return drew
             if drew and is_mixed:  # each type of device draws other numbers from the same seed
                 stack.enter_context(self._without_dropout())
                 _, grads = self._in_parallel(batches)

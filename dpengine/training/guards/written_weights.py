@@ -64,6 +64,7 @@ class WrittenWeights(Guard):
         everyones = self._world.exchange("auditing", self._names & weights.keys())
         result.written_weights = sorted(set[str]().union(*everyones))
         norms = [float(norm_of([weights[name].detach()])) for name in result.written_weights]
-        compared = self._world.exchange("comparing written weights", norms)
-        for name, *each in zip(result.written_weights, *compared, strict=True):
+        is_busy = all(map(self._world.own, result.rounds))  # an idle process has written nothing
+        compared = self._world.exchange("comparing written weights", norms if is_busy else [])
+        for name, *each in zip(result.written_weights, *filter(None, compared), strict=True):
             result.diverged += [name.removeprefix("model.")] * (len(set(each)) > 1)
