@@ -57,9 +57,15 @@ class SparseTensor:
 
     def with_features(self, features: Tensor, grid: Grid | None = None) -> "SparseTensor":
         """Other features on the same coordinates, sharing the maps that were built for them."""
+        grid = grid or self.grid
+        if features.shape[:1] != grid.coordinates.shape[:1]:
+            raise UsageError(
+                f"{len(grid.coordinates)} coordinates need as many rows of features, not shape "
+                f"{tuple(features.shape)}. For other rows, make a new SparseTensor."
+            )
         result = object.__new__(type(self))  # every layer does this, and copy.copy is slow
         vars(result).update(vars(self))
-        result.features, result.grid = features, grid or self.grid
+        result.features, result.grid = features, grid
         result.unique_index = result.inverse_mapping = None
         return result
 

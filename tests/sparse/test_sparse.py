@@ -345,3 +345,9 @@ def test_sparse_outputs_are_gathered(devices):
     (output,) = engine_for(model, devices(3), split=True).predict([x])
     assert torch.equal(output.C, coordinates)
     assert_close(output.F, reference(x).F)
+
+
+def test_with_features_refuses_another_number_of_rows():
+    coordinates, features, _ = collated([cloud(4)])
+    with pytest.raises(dp.UsageError, match=r"4 coordinates need as many rows.*\(3, 2\)"):
+        sparse.SparseTensor(features, coordinates).with_features(features[:3])
