@@ -146,3 +146,24 @@ def test_resuming_from_an_earlier_step_purges_what_followed():
     run("run").fit(labelled(), steps=5, resume="run/checkpoints/keep-00000003.pt")
     assert [point.step for point in curves("run")["train/loss"]] == [1, 2, 3, 4, 5]
     assert len(run("run").fit(labelled(), steps=6, resume=True)["train/loss"]) == 6
+
+
+def test_a_batch_becomes_a_grid_and_pil_images_are_taken():
+    from PIL import Image
+
+    batch = torch.randint(256, (3, 4, 6, 3), dtype=torch.uint8)
+    pictures = [Image.fromarray(each.numpy()) for each in batch]
+    grids = {"bytes": batch.numpy(), "floats": batch.permute(0, 3, 1, 2) / 255, "list": pictures}
+    singles = {"alpha": pictures[0].convert("RGBA"), "grey": pictures[0].convert("L")}
+    singles["deep"] = Image.fromarray(np.array(singles["grey"]).astype(np.uint16) * 257)
+    reader = logged(lambda state: [state.log_image(*each) for each in (grids | singles).items()])
+
+    def decoded(tag):
+        return Image.open(io.BytesIO(reader.Images(tag)[0].encoded_image_string))
+
+    expected = np.zeros((10, 14, 3))
+    expected[:4, :6], expected[:4, 8:], expected[6:, :6] = batch.numpy()
+    assert all(np.array_equal(decoded(tag), expected) for tag in grids)
+    assert np.array_equal(decoded("alpha"), batch[0])
+    for tag in ("grey", "deep"):
+        assert np.array_equal(decoded(tag), singles["grey"].convert("RGB"))

@@ -1,6 +1,7 @@
 """Histograms, pictures, clouds and text as TensorBoard's messages."""
 
 import io
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from dpengine.training.optim.norm import stored_values
 
 _LARGEST = 1e30  # TensorBoard keeps float32
 _MOST_POINTS = 50_000
+_GAP = 2  # pixels between the images of a grid
 
 
 def histogram(tag: str, values: Any) -> Iterator[Any]:
@@ -31,15 +33,10 @@ def histogram(tag: str, values: Any) -> Iterator[Any]:
 
 
 def image(tag: str, picture: Any) -> Iterator[Any]:
-    pixels = torch.as_tensor(picture).detach().cpu()
-    if pixels.ndim == 2:
-        pixels = pixels[..., None]
-    elif pixels.ndim == 3 and pixels.shape[2] not in (1, 3):
-        pixels = pixels.permute(1, 2, 0)
-    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3) or not pixels.numel():
-        raise UsageError(f"An image is (H, W), (3, H, W) or (H, W, 3), not {np.shape(picture)}.")
+    """A batch of images is shown as a grid."""
+    pixels = _grid(list(map(_rgb, picture))) if _is_batch(picture) else _rgb(picture)
     height, width, _ = pixels.shape
-    Image.fromarray(_as_bytes(pixels).expand(-1, -1, 3).numpy()).save(file := io.BytesIO(), "PNG")
+    Image.fromarray(pixels.numpy()).save(file := io.BytesIO(), "PNG")
     png = file.getvalue()
     message = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=png)
     yield Summary(value=[Summary.Value(tag=tag, image=message)])
@@ -81,6 +78,43 @@ def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
                 isinstance(value, int) and abs(value) <= 2**53
             )
             yield f"{prefix}{name}", value if is_number else str(value)
+
+
+def _is_batch(value: Any) -> bool:
+    if isinstance(value, list | tuple) and value:
+        return isinstance(value[0], Image.Image) or getattr(value[0], "ndim", 0) >= 2
+    return getattr(value, "ndim", 0) == 4 and len(value) > 0
+
+
+def _rgb(picture: Any) -> Tensor:
+    """As bytes of shape (H, W, 3)."""
+    if isinstance(picture, Image.Image):
+        if picture.mode.startswith("I;16"):  # converting would clip all but the darkest values
+            picture = np.array(picture) / 65535
+        else:
+            picture = np.array(picture if picture.mode == "F" else picture.convert("RGB"))
+    pixels = torch.as_tensor(picture).detach().cpu()
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    elif pixels.ndim == 3 and pixels.shape[2] not in (1, 3):
+        pixels = pixels.permute(1, 2, 0)
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3) or not pixels.numel():
+        raise UsageError(
+            f"An image is (H, W), (3, H, W) or (H, W, 3), not {tuple(np.shape(picture))}. A batch "
+            "is a list of images, (N, 3, H, W) or (N, 1, H, W)."
+        )
+    return _as_bytes(pixels).expand(-1, -1, 3)
+
+
+def _grid(images: list[Tensor]) -> Tensor:
+    """Row by row, in a near square of equal cells with black lines between them."""
+    height, width = (max(each.shape[axis] for each in images) + _GAP for axis in (0, 1))
+    columns = math.ceil(math.sqrt(len(images)))
+    grid = images[0].new_zeros(math.ceil(len(images) / columns) * height, columns * width, 3)
+    for index, each in enumerate(images):
+        top, left = index // columns * height, index % columns * width
+        grid[top : top + each.shape[0], left : left + each.shape[1]] = each
+    return grid[:-_GAP, :-_GAP]
 
 
 def _as_bytes(values: Tensor) -> Tensor:
