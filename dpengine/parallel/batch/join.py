@@ -16,6 +16,7 @@ from torch.distributions import Distribution
 from dpengine import _torch_compat as compat
 from dpengine.errors import InexactWarning, UsageError
 from dpengine.parallel.batch import clouds
+from dpengine.parallel.batch.attributes import with_attributes
 from dpengine.parallel.batch.containers import (
     entries,
     is_collated_text,
@@ -23,10 +24,10 @@ from dpengine.parallel.batch.containers import (
     rebuild,
     tensors_held_by,
 )
-from dpengine.parallel.batch.markers import Clouds, Marker, Samples, Shared
+from dpengine.parallel.batch.markers import Clouds, Fields, Marker, Samples, Shared, Zipped
 from dpengine.parallel.batch.move import move
 from dpengine.parallel.batch.registry import batch_type_of
-from dpengine.parallel.batch.variants import in_class_of, splitting_of
+from dpengine.parallel.batch.variants import splitting_of
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Joiner:
             return batch_type.join(self._moved(values))
         if isinstance(first, Tensor | np.ndarray):
             joined = _join_arrays(self._moved(values), path, self.dim)
-            return in_class_of(first, joined) if isinstance(first, Tensor) else joined
+            is_tensor = isinstance(first, Tensor)
+            return with_attributes(joined, values, self.dim, path) if is_tensor else joined
         if is_collated_text(first) or (isinstance(first, list) and self.hold_samples(values, path)):
             return self._join_items(values)
         if entries(first) is not None:
@@ -107,6 +109,10 @@ class Joiner:
 
     def _join_fields(self, containers: Sequence[Any], path: str) -> Any:
         contents = [entries(container) or {} for container in containers]
+        if isinstance(containers[0], Zipped):  # a list at the top of a batch holds fields
+            contents = [
+                {k: Fields(x) if type(x) is list else x for k, x in own.items()} for own in contents
+            ]
         for index, own in enumerate(contents):
             for key in own.keys() ^ contents[0].keys():
                 present, absent = (index, 0) if key in own else (0, index)

@@ -23,7 +23,7 @@ from dpengine.parallel.batch.markers import Clouds, Fields, Proportional, Sample
 from dpengine.parallel.batch.registry import BatchType
 from dpengine.parallel.batch.variants import in_class_of, splitting_of
 
-_Cut = Callable[[int, int], Any]
+Cut = Callable[[int, int], Any]
 """Gives samples `start` to `stop` of some part of a batch."""
 
 
@@ -37,10 +37,10 @@ class Layout:
         self._unmarked_coordinates: dict[str, torch.dtype] = {}
         self._unknown: dict[str, Any] = {}
 
-    def read(self, batch: Any, dim: int) -> _Cut:
+    def read(self, batch: Any, dim: int, path: str) -> Cut:
         """The result is not kept here, because that cycle would keep the batch in memory."""
         try:
-            cut = self._visit(Fields(batch) if type(batch) is list else batch, "batch", dim)
+            cut = self._visit(Fields(batch) if type(batch) is list else batch, path, dim)
         except RecursionError:
             raise UsageError(CONTAINS_ITSELF) from None
         self._question_coordinates()
@@ -48,7 +48,7 @@ class Layout:
         self._question_unknown_objects(dim)
         return cut
 
-    def _visit(self, value: Any, path: str, dim: int) -> _Cut:
+    def _visit(self, value: Any, path: str, dim: int) -> Cut:
         if isinstance(value, Shared):
             return lambda start, stop: value
         if isinstance(value, Fields):
@@ -78,7 +78,7 @@ class Layout:
         self._unknown[path] = value
         return lambda start, stop: value
 
-    def _visit_fields(self, container: Any, path: str, dim: int) -> _Cut:
+    def _visit_fields(self, container: Any, path: str, dim: int) -> Cut:
         contents = entries(container)
         if contents is None:
             raise UsageError(f"{path} is marked as Fields, but is no container. Remove the marker.")
@@ -90,11 +90,11 @@ class Layout:
             container, {key: cut(start, stop) for key, cut in cuts.items()}
         )
 
-    def _visit_items(self, items: list[Any] | tuple[Any, ...], path: str) -> _Cut:
+    def _visit_items(self, items: list[Any] | tuple[Any, ...], path: str) -> Cut:
         self._sizes[path] = len(items)
         return lambda start, stop: items[start:stop]
 
-    def _visit_registered(self, value: Any, path: str, batch_type: BatchType) -> _Cut:
+    def _visit_registered(self, value: Any, path: str, batch_type: BatchType) -> Cut:
         size, select = batch_type.size, batch_type.select
         if size is None or select is None:
             raise _cannot_split(value, path)
@@ -108,7 +108,7 @@ class Layout:
                 )
         return lambda start, stop: select(value, start, stop)
 
-    def _visit_array(self, array: Any, path: str, dim: int) -> _Cut:
+    def _visit_array(self, array: Any, path: str, dim: int) -> Cut:
         if not -array.ndim <= dim < array.ndim:
             raise UsageError(
                 f"{path} has shape {tuple(array.shape)}, so it can't be split along dim {dim}. "

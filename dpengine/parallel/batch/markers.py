@@ -38,3 +38,17 @@ class Clouds(Marker):
 
     def __init__(self, value: Tensor) -> None:
         super().__init__(value)
+
+
+class Zipped:
+    """A batch of `dp.Zip`. Each item is a batch by itself, with its own number of samples."""
+
+    __slots__ = ()
+
+
+class ZippedTuple(Zipped, tuple[Any, ...]):
+    __slots__ = ()
+
+
+class ZippedDict(Zipped, dict[str, Any]):
+    __slots__ = ()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dpengine.errors import UsageError
 from dpengine.parallel.batch.containers import CONTAINS_ITSELF, entries, map_leaves, rebuild
-from dpengine.parallel.batch.markers import Marker
+from dpengine.parallel.batch.markers import Marker, ZippedDict, ZippedTuple
 from dpengine.parallel.batch.registry import batch_type_of
 from dpengine.parallel.batch.variants import in_class_of, is_bound_to_a_device
 from dpengine.parallel.device.transfer import to_device
@@ -18,6 +18,8 @@ def move(value: Any, device: torch.device) -> Any:
     """The value on `device`, without markers, in containers that no other replica holds."""
     if isinstance(value, Marker):
         return move(value.value, device)
+    if isinstance(value, ZippedTuple | ZippedDict):
+        return move(dict(value) if isinstance(value, dict) else tuple(value), device)
     if batch_type := batch_type_of(value):
         return batch_type.move(value, device)
     if isinstance(value, Tensor):
@@ -37,8 +39,8 @@ def move(value: Any, device: torch.device) -> Any:
 
 def cloned(batch: Any) -> Any:
     """A batch whose tensors can be edited in place without touching this one's."""
-    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch)
+    return map_leaves(lambda x: in_class_of(x, x.clone()) if isinstance(x, Tensor) else x, batch)
 
 
 def detached(batch: Any) -> Any:
-    return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, batch)
+    return map_leaves(lambda x: in_class_of(x, x.detach()) if isinstance(x, Tensor) else x, batch)
