@@ -5,6 +5,7 @@ Any other loader is read whole by every process, which then runs its part.
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, cycle, islice, tee
 from typing import Any
@@ -19,6 +20,7 @@ from dpengine.parallel.threads.generators import Generators, derive_seed
 from dpengine.parallel.world import Owned, World
 from dpengine.training.data import loaders
 from dpengine.training.data.loaders import Capped, Sharded, Wrapper
+from dpengine.training.data.zipping import Zip
 
 _CHUNK = 1024  # batches
 
@@ -28,7 +30,7 @@ def dealt(
 ) -> Iterable[Any]:
     """`owners` gives each replica's process."""
     deal = partial(dealt, world=world, owners=owners, split=split, training=training)
-    if isinstance(loader, _Dealt | _Interleaved):
+    if isinstance(loader, _Dealt | _DealtZip | _Interleaved):
         return loader
     if isinstance(loader, Capped):
         return Capped(deal(loader.loader), loader.batches)
@@ -37,7 +39,7 @@ def dealt(
         bar.iterable = deal(bar.iterable)
         bar.total = loaders.length_of(bar.iterable)
         return loader
-    if isinstance(loader, Sharded) or loaders.shards_of(loader) > 1:
+    if _is_sharded(loader):
         if split:
             raise UsageError(
                 "split=True cuts each batch over all processes' devices, so they need the same "
@@ -49,7 +51,22 @@ def dealt(
                 "processes. Leave it out: the Engine deals the batches."
             )
         return _Interleaved(loader if training else _without_padding(loader), world, owners)
+    if isinstance(loader, Zip) and not split:
+        return _DealtZip(loader, world, owners, training)
     return _Dealt(loader, world, owners, training) if _is_indexed(loader) and not split else loader
+
+
+def _is_sharded(loader: Any) -> bool:
+    if isinstance(loader, Capped):
+        return _is_sharded(loader.loader)
+    if not isinstance(loader, Zip):
+        return isinstance(loader, Sharded) or loaders.shards_of(loader) > 1
+    if len(answers := set(map(_is_sharded, loader.parts))) > 1:
+        raise UsageError(
+            "Some of Zip's loaders give each process its own data, and some don't. Shard all of "
+            "them or none. To let each process read the others whole, pass dp.Sharded(dp.Zip(...))."
+        )
+    return answers.pop()
 
 
 def _is_indexed(loader: Any) -> bool:
@@ -76,14 +93,19 @@ class _Dealt(Wrapper):
     def __len__(self) -> int:
         return len(self._indices.original)
 
-    def __iter__(self) -> Iterator[Owned]:
+    def __iter__(self) -> Iterator[Any]:
+        return self._pass_from(0)
+
+    def _pass_from(self, position: int) -> Iterator[Owned]:
+        """`position` is that of its first batch in the epoch, which decides whose turn it is."""
         rank, host = self._world.rank, Generators([])
+        owners = islice(cycle(self._owners), position % len(self._owners), None)
         order = _undisturbed(self._indices.original) if self._training else self._listed()
-        everyones, ahead = tee(zip(cycle(self._owners), order))
+        everyones, ahead = tee(zip(owners, order, strict=False))
         self._indices.chosen = (indices for owner, indices in ahead if owner == rank)
         batches: Any = iter(self.loader)
         for number, (owner, indices) in enumerate(everyones):
-            if not number:
+            if not number and not position:  # a later pass may be read ahead, amid a step
                 self._require_same(indices if self._training else order)
             batch = None
             if owner == rank:
@@ -108,6 +130,61 @@ class _Dealt(Wrapper):
                 "data, pass dp.Sharded(loader). Otherwise build them alike: call "
                 "torch.manual_seed before any random_split."
             )
+
+
+@dataclass
+class _Place:
+    position: int = 0
+
+
+class _DealtPart(_Dealt):
+    """In a `Zip`, it gives None in place of other processes' batches."""
+
+    place: _Place
+
+    def __iter__(self) -> Iterator[Any]:
+        return (owned.batch for owned in self._pass_from(self.place.position))
+
+
+class _DealtZip(Wrapper):
+    """A `Zip` whose batches go to the replicas in turn, however its parts' passes fall."""
+
+    def __init__(self, loader: Zip, world: World, owners: Sequence[int], training: bool) -> None:
+        self._world, self._owners, self._training = world, owners, training
+        self._place = _Place()
+        self.loader = self._with_dealt_parts(loader)
+
+    def __len__(self) -> int:
+        return len(self.loader)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Owned]:
+        self._place.position = 0
+        for owner, batch in zip(cycle(self._owners), self.loader):
+            if not self._place.position and self._training:  # the parts that all processes read
+                self._world.require_same(self._undealt(self.loader, batch))
+            self._place.position += 1
+            yield Owned(owner, batch if owner == self._world.rank else None)
+
+    def _with_dealt_parts(self, loader: Iterable[Any]) -> Iterable[Any]:
+        if isinstance(loader, Capped):
+            return Capped(self._with_dealt_parts(loader.loader), loader.batches)
+        if isinstance(loader, Zip):
+            twin = copy.copy(loader)
+            twin.parts = list(map(self._with_dealt_parts, loader.parts))
+            return twin
+        if not _is_indexed(loader) or loaders.is_stateful(loader):  # its state is that of all
+            return loader
+        part = _DealtPart(loader, self._world, self._owners, self._training)
+        part.place = self._place
+        return part
+
+    def _undealt(self, loader: Any, batch: Any) -> list[Any]:
+        if isinstance(loader, Capped):
+            return self._undealt(loader.loader, batch)
+        if isinstance(loader, Zip):
+            items = batch.values() if isinstance(batch, dict) else batch
+            return list(map(self._undealt, loader.parts, items))
+        return [] if isinstance(loader, _DealtPart) else [batch]
 
 
 class _Interleaved(Wrapper):

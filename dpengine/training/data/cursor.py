@@ -96,6 +96,7 @@ class DataCursor:
         loader = self._resumed or {
             "state": self._loader.state_dict() if has_state else None,
             "shufflers": self._shufflers(),
+            "parts": loaders.part_states(self._loader),
             "length": loaders.length_of(self._loader),
             "last_used": loaders.fingerprint(self._last_used) if self._last_used else None,
         }
@@ -190,9 +191,16 @@ class DataCursor:
         return batches
 
     def _random_state(self) -> dict[str, Any]:
-        return {"generators": self._generators.capture(), "shufflers": self._shufflers()}
+        saved = self._resumed and self._resumed.get("parts")
+        return {
+            "generators": self._generators.capture(),
+            "shufflers": self._shufflers(),
+            "parts": saved or loaders.part_states(self._loader),
+        }
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
+        # An unbroken run loads these too, so that both go on with a pass that an epoch cut short.
+        loaders.set_part_states(self._loader, state.get("parts", []))
         self._generators.restore(state["generators"])
         self._set_shufflers(state["shufflers"])
 

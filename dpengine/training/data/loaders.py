@@ -1,5 +1,6 @@
 """What can be asked of a loader, which may be any iterable of batches."""
 
+import copy
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from torch.utils.data import (
 from dpengine.errors import UsageError, require_positive
 from dpengine.parallel.batch.containers import leaves
 from dpengine.parallel.replica.hazards import generators_in
+from dpengine.parallel.threads.generators import Generators
 from dpengine.parallel.world import Owned, World
 
 # Each makes all its draws from the global generator before its first index.
@@ -39,6 +41,12 @@ class Wrapper:
 
     def set_epoch(self, epoch: int) -> None:
         set_epoch(self.loader, epoch)
+
+
+class Joined:
+    """A loader that makes each of its batches from those of several others."""
+
+    parts: list[Iterable[Any]]
 
 
 class Capped(Wrapper):
@@ -103,10 +111,14 @@ def is_one_shot(loader: Any) -> bool:
     return isinstance(loader, Iterator)
 
 
+def sources(loader: Any) -> list[Any]:
+    """The loaders that it reads in the end, or else itself."""
+    return [source for each in _inner(loader) for source in sources(each)] or [loader]
+
+
 def distributed_sampler(loader: Any) -> Any:
-    if isinstance(loader, Wrapper):
-        return distributed_sampler(loader.loader)
-    return next((x for x in _with_samplers(loader) if isinstance(x, DistributedSampler)), None)
+    samplers = (sampler for source in sources(loader) for sampler in _with_samplers(source))
+    return next((x for x in samplers if isinstance(x, DistributedSampler)), None)
 
 
 def shards_of(loader: Any) -> int:
@@ -139,8 +151,8 @@ def is_stateful(loader: Any) -> bool:
 
 def runs_ahead(loader: Any) -> bool:
     """Whether it loads batches early by itself, so that asking for them early changes nothing."""
-    if isinstance(loader, Wrapper):
-        return not loader.is_own and runs_ahead(loader.loader)
+    if inner := _inner(loader):
+        return not _is_own(loader) and all(map(runs_ahead, inner))
     return bool(getattr(loader, "num_workers", 0)) and not is_stateful(loader)
 
 
@@ -159,17 +171,19 @@ def can_skip_loading(loader: Any) -> bool:
 
 def start_persistent_workers(loader: Any) -> None:
     """Starting them draws a seed, which in an unbroken run only the first epoch does."""
-    if isinstance(loader, Wrapper):
-        start_persistent_workers(loader.loader)
-    elif getattr(loader, "persistent_workers", False):
-        iter(loader)
+    for source in sources(loader):
+        if getattr(source, "persistent_workers", False):
+            iter(source)
 
 
 def obstacle_to_resuming(loader: Any, has_state: bool, position: int) -> str | None:
-    if isinstance(loader, Wrapper):
-        if loader.is_own and own_generators(loader.loader):
-            return "each process's loader has a generator of its own, which is not saved."
-        return obstacle_to_resuming(loader.loader, has_state, position)
+    if _is_own(loader) and own_generators(loader.loader):
+        return "each process's loader has a generator of its own, which is not saved."
+    if _is_own(loader) and _stateful_parts(loader.loader):
+        return "each process's loader has state of its own, which is not saved."
+    if inner := _inner(loader):
+        reasons = (obstacle_to_resuming(each, has_state, position) for each in inner)
+        return next(filter(None, reasons), None)
     if is_one_shot(loader) and not has_state:
         return "the loader is an iterator, so it gives whatever comes next. Give it a state_dict."
     in_workers = has_state and position and getattr(loader, "num_workers", 0)
@@ -183,20 +197,60 @@ def obstacle_to_resuming(loader: Any, has_state: bool, position: int) -> str | N
 
 def own_generators(loader: Any) -> list[Generator]:
     """Those that the loader and its samplers were given, to shuffle with."""
-    if isinstance(loader, Wrapper):
-        return [] if loader.is_own else own_generators(loader.loader)
+    if inner := _inner(loader):
+        return [] if _is_own(loader) else [x for each in inner for x in own_generators(each)]
     given = (getattr(part, "generator", None) for part in _with_samplers(loader))
     return [generator for generator in given if isinstance(generator, Generator)]
 
 
+def part_states(loader: Any) -> list[Any]:
+    """Those of the stateful loaders that it joins."""
+    if not (parts := _stateful_parts(loader)):
+        return []
+    with Generators([]).borrowed(), _shufflers_kept(loader):  # torchdata's may start, and draw
+        return [copy.deepcopy(part.state_dict()) for part in parts]
+
+
+def set_part_states(loader: Any, states: list[Any]) -> None:
+    for part, state in zip(_stateful_parts(loader), states, strict=False):
+        part.load_state_dict(copy.deepcopy(state))
+
+
 @contextmanager
 def own_generators_kept(loader: Any) -> Iterator[None]:
+    """Put back its own generators, and the state of any loaders that it joins."""
+    states = part_states(loader)
+    with _shufflers_kept(loader):
+        try:
+            yield
+        finally:
+            set_part_states(loader, states)
+
+
+@contextmanager
+def _shufflers_kept(loader: Any) -> Iterator[None]:
     states = [(generator, generator.get_state()) for generator in own_generators(loader)]
     try:
         yield
     finally:
         for generator, state in states:
             generator.set_state(state)
+
+
+def _inner(loader: Any) -> list[Iterable[Any]]:
+    if isinstance(loader, Wrapper):
+        return [loader.loader]
+    return loader.parts if isinstance(loader, Joined) else []
+
+
+def _is_own(loader: Any) -> bool:
+    return isinstance(loader, Wrapper) and loader.is_own
+
+
+def _stateful_parts(loader: Any) -> list[Any]:
+    if isinstance(loader, Wrapper):
+        return [] if loader.is_own else _stateful_parts(loader.loader)
+    return list(filter(is_stateful, sources(loader))) if isinstance(loader, Joined) else []
 
 
 def _with_samplers(loader: Any) -> Iterable[Any]:
