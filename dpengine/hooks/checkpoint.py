@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ class Checkpoint:
     The last `keep` stay, as do the best and one for each `keep_every`. Best is the `lowest` or the
     `highest` of the named score; by default, the lowest loss. Training waits only for a copy of
     the state in host memory.
+
+    With `trainable_only`, the run's checkpoints leave out the frozen weights that have not changed
+    since it began. To resume, build the model with the same ones.
     """
 
     def __init__(
@@ -36,8 +40,10 @@ class Checkpoint:
         keep_every: str | None = None,
         lowest: str | None = None,
         highest: str | None = None,
+        trainable_only: bool = False,
     ) -> None:
         require_positive("keep", keep)
+        self.trainable_only = trainable_only
         self._every, self._keep = Trigger(every), keep
         self._keep_every = Trigger(keep_every) if keep_every else None
         self._best, self._is_named = Best(lowest, highest), bool(lowest or highest)
@@ -46,6 +52,7 @@ class Checkpoint:
         self._is_best = self._is_keeper = self._is_saved = False
         self._lost: list[str] = []  # the copies that failed saves would have made
         self._since_keeper = 0.0
+        self._has_missed_the_loss = False
 
     def on_fit_start(self, state: State) -> None:
         self._every.start()
@@ -79,12 +86,14 @@ class Checkpoint:
         # The saving waits for this hook's turn, when the others have seen the score too.
         self._is_saved = False
         try:
-            if (score := score_of(state, self._best.name, self)) is not None:
-                self._is_best |= self._best.is_beaten_by(score)
+            score = score_of(state, self._best.name, self)
         except UsageError:
             if self._is_named:
                 self._save(state)  # a misspelt name must not cost the training so far
                 raise
+            self._say_why_there_is_no_best(state)
+        else:
+            self._is_best |= score is not None and self._best.is_beaten_by(score)
 
     def on_step_start(self, state: State) -> None:
         self._save_if(state, is_due=False)
@@ -115,6 +124,16 @@ class Checkpoint:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._since_keeper = state["since_keeper"]
 
+    def _say_why_there_is_no_best(self, state: State) -> None:
+        if state.run_dir and self._best.value is None and not self._has_missed_the_loss:
+            self._has_missed_the_loss = True
+            numbers = [name for name, x in state.scores.items() if isinstance(x, Real)]
+            warn(
+                "No best.pt is saved, because validation reports no loss. It reports "
+                f"{', '.join(numbers) or 'no single number'}. Name the score to watch: "
+                f'dp.hooks.Checkpoint(highest="{next(iter(numbers), "accuracy")}"), or lowest=.'
+            )
+
     def _try_saving(self, state: State) -> None:
         if not self._is_tried:
             checkpoint_file.require_savable(state.snapshot())
@@ -126,8 +145,9 @@ class Checkpoint:
             return furthest > state.step
         with suppress(Exception):  # a file that can't be read is replaced at the next save
             path = Path(self._store.path, store.numbered("step", state.step))
-            losses = torch.load(path, "cpu", weights_only=True, mmap=True)["history"]["train/loss"]
-            if repr(losses[1][-1].item()) != repr(state.history["train/loss"][-1]):
+            saved = torch.load(path, "cpu", weights_only=True, mmap=True)["history"]
+            tags = [tag for tag in state.history if tag.startswith("train/") and tag in saved]
+            if any(repr(saved[tag][1][-1].item()) != repr(state.history[tag][-1]) for tag in tags):
                 self._store.set_aside_after(state.step - 1)  # last.pt stays until it is replaced
                 return True
         return False

@@ -1,6 +1,6 @@
 """An exponential moving average of the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -18,12 +18,19 @@ class WeightAverage:
 
     Unless `validate` is False, validation scores the average. The model itself keeps the trained
     weights; it has the average inside `with hook.applied(model):`.
+
+    With `warmup`, the decay at step n is at most (1 + n) / (10 + n), so that the average soon
+    forgets the untrained weights.
     """
 
-    def __init__(self, decay: float = 0.999, *, validate: bool = True) -> None:
+    def __init__(
+        self, decay: float = 0.999, *, validate: bool = True, warmup: bool = False
+    ) -> None:
         if not 0 <= decay < 1:
             raise UsageError(f"decay must be at least 0 and below 1, such as 0.999, not {decay}.")
-        self._update, self._validate = get_ema_multi_avg_fn(decay), validate
+        if not isinstance(warmup, bool):
+            raise UsageError(f"warmup must be True or False, not {warmup!r}. It has no length.")
+        self._decay, self._validate, self._warmup = decay, validate, warmup
         self._averages: dict[str, Tensor] = {}
 
     def on_fit_start(self, state: State) -> None:
@@ -47,7 +54,8 @@ class WeightAverage:
             else:
                 self._averages[name] = value.clone()
         if averages:
-            self._update(averages, values, None)
+            most = (1 + state.step) / (10 + state.step) if self._warmup else 1
+            get_ema_multi_avg_fn(min(self._decay, most))(averages, values, None)
 
     @contextmanager
     def applied(self, model: nn.Module) -> Iterator[None]:
@@ -67,6 +75,26 @@ class WeightAverage:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._averages = dict(state)
+
+
+def averages_in(hooks: Iterable[object]) -> dict[str, Tensor]:
+    """Those of the one `WeightAverage` among the hooks."""
+    found = [hook for hook in hooks if isinstance(hook, WeightAverage)]
+    if len(found) != 1:
+        raise UsageError(
+            f"The averaged weights need one dp.hooks.WeightAverage, and there are {len(found)}. "
+            "To choose among several, export inside `with hook.applied(model):`."
+        )
+    if not found[0]._averages:
+        raise UsageError("There is no average yet. Call fit first, or load a checkpoint.")
+    return found[0]._averages
+
+
+def validated_averages(hooks: Iterable[object]) -> list[str]:
+    """The names, in a checkpoint, of the hooks whose average validation scores."""
+    found = [hook for hook in hooks if isinstance(hook, WeightAverage)]
+    names = [type(hook).__name__ for hook in found]
+    return [f"{x}.{names[:i].count(x)}" for i, x in enumerate(names) if found[i]._validate]
 
 
 def _floating(model: nn.Module) -> dict[str, Tensor]:

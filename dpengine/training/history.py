@@ -1,10 +1,16 @@
 """Every number that a run has logged."""
 
+import csv
+import os
 from array import array
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from dpengine.atomic import replacing
+from dpengine.errors import UsageError
 
 
 class History(Mapping[str, list[float]]):
@@ -37,6 +43,22 @@ class History(Mapping[str, list[float]]):
         steps, values = self._series[tag]
         return steps[count:].tolist(), values[count:].tolist()
 
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write a row for each step and a column for each tag, with the last value of that step."""
+        if "://" in str(path):
+            raise UsageError(f"{path} is a URL. Write the CSV file to a local path.")
+        columns = [dict(zip(*series, strict=True)) for series in self._series.values()]
+        steps = sorted(set[int]().union(*columns))
+        header = ["step", *map(_as_text, self)]
+        encoding = "utf-8" if "".join(header).isascii() else "utf-8-sig"  # Excel needs the mark
+        with (
+            replacing(Path(path).expanduser()) as partial,
+            partial.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
+        ):
+            writer = csv.writer(file)
+            writer.writerow(header)
+            writer.writerows([step, *(each.get(step) for each in columns)] for step in steps)
+
     def record(self, tag: str, step: int, value: float) -> None:
         if tag not in self._series:
             self._series[tag] = (array("q"), array("d"))
@@ -58,3 +80,8 @@ class History(Mapping[str, list[float]]):
             tag: (array("q", steps.tolist()), array("d", values.tolist()))
             for tag, (steps, values) in state.items()
         }
+
+
+def _as_text(tag: str) -> str:
+    """An apostrophe keeps a spreadsheet from reading a tag as a formula, a number or a date."""
+    return tag if tag[:1].isalpha() or tag.startswith("_") else f"'{tag}"

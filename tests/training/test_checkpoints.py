@@ -337,3 +337,27 @@ def test_weights_load_from_safetensors():
     Path("model.safetensors").write_bytes(b"half a file")
     with pytest.raises(dp.UsageError, match="is damaged"):
         dp.load_weights(model, "model.safetensors")
+
+
+def test_validation_without_a_loss_says_once_why_there_is_no_best():
+    validation = dp.hooks.Validation(step=lambda model, batch: {"iou": 0.5, "f1": 0.5})
+    with pytest.warns(RuntimeWarning, match=r'reports iou, f1.*highest="iou"') as caught:
+        run("run", validation).fit(labelled(), labelled(), epochs=2)
+    assert len(caught) == 1
+    assert "best.pt" not in steps_in()
+
+
+def test_another_try_at_the_same_step_is_noticed_by_any_training_tag():
+    def engine(run_dir, value):
+        torch.manual_seed(0)
+        return run(run_dir, hook(on_step_end=lambda state: state.log("train/critic/loss", value)))
+
+    engine("run", 1).fit(labelled())
+    engine("other", 2).fit(labelled())
+    engine("run", 1).fit(labelled(), epochs=1, resume=True)
+    assert not list(Path("run/checkpoints").glob("superseded-*"))
+    rewound = engine("run", 2)
+    rewound.load("last")
+    rewound.fit(labelled(), resume="other")
+    (aside,) = Path("run/checkpoints").glob("superseded-*")
+    assert steps_in(aside) == {"step-00000004.pt": 4}

@@ -19,6 +19,8 @@ from dpengine.errors import UsageError
 from dpengine.parallel.batch.containers import entries, map_leaves, rebuild
 
 FORMAT_VERSION = 1
+FORMAT_WITHOUT_FROZEN = 2
+"""Only files that leave weights out have it, so that older releases still read the others."""
 
 _ADVICE = "Keep state dicts to tensors, numbers, strings, lists and dicts"
 _CONSTANTS = frozenset({type(None), bool, int, float, str, bytes})
@@ -53,10 +55,19 @@ def _copied(value: Any, copies: dict[object, Tensor]) -> Any:
 
 def write(path: Path, contents: Any) -> None:
     """Write what `on_host` returned. A failure or a kill leaves an earlier file whole."""
+    if is_safetensors(path):
+        raise UsageError(
+            f"A checkpoint holds more than tensors, so it can't be saved as {path.name}. End its "
+            "name with .pt, or write the weights alone with engine.export(path)."
+        )
     with replacing(path, durable=True) as partial:
         with partial.open("wb") as file:
             _save(contents, file)
         _require_safe(partial)
+
+
+def is_safetensors(path: Path) -> bool:
+    return path.suffix.lower() == ".safetensors"
 
 
 def require_savable(contents: Any) -> None:
@@ -109,6 +120,8 @@ def read(path: Path, name: str) -> dict[str, Any]:
     """`name` is what messages call the file."""
     with path.open("rb") as file:
         if not _is_whole(file):
+            if is_safetensors(path):
+                raise UsageError(f"{name} holds weights alone. Use dp.load_weights(model, path).")
             raise DamagedError(f"{name} is damaged, or not a checkpoint. Use another one.")
     contents = load(path, name)
     if not isinstance(contents, dict) or "format_version" not in contents:
@@ -116,10 +129,10 @@ def read(path: Path, name: str) -> dict[str, Any]:
             f"{name} is not a dpengine checkpoint. For plain weights, use "
             "dp.load_weights(model, path)."
         )
-    if contents["format_version"] > FORMAT_VERSION:
+    if contents["format_version"] > FORMAT_WITHOUT_FROZEN:
         raise UsageError(
             f"{name} has format {contents['format_version']}, and this dpengine reads up to "
-            f"{FORMAT_VERSION}. Upgrade dpengine."
+            f"{FORMAT_WITHOUT_FROZEN}. Upgrade dpengine."
         )
     return contents
 

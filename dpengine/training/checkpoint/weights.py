@@ -1,6 +1,8 @@
 """Starting from weights alone, whoever saved them."""
 
+import copy
 import os
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +11,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from dpengine.errors import UsageError
-from dpengine.log import logger
+from dpengine.log import logger, warn
 from dpengine.parallel.replica.divergence import listed
-from dpengine.training.checkpoint import checkpoint_file
+from dpengine.training.checkpoint import checkpoint_file, frozen
 
-_WRAPPERS = ("module.", "_orig_mod.")  # of DataParallel and DDP, and of torch.compile
+_WRAPPER = "module."  # of DataParallel and DDP
+_COMPILED = "_orig_mod"  # the name under which torch.compile keeps a module
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
 
 
@@ -41,15 +44,12 @@ def load_weights(
 ) -> WeightsReport:
     """Load what fits from a state dict or a checkpoint, for fine-tuning, and print what didn't.
 
-    Prefixes that wrappers add, such as "module.", are matched to the model's.
+    The "module." of wrappers, and the "_orig_mod." of compiled modules at any depth, are matched
+    to the model's own keys.
     """
-    own, saved = model.state_dict(), _state_dict_in(source)
-    renamings = [
-        {prefix + name: value for name, value in stripped.items()}
-        for stripped in _unwrapped(saved)
-        for prefix in ("", *_WRAPPERS)
-    ]
-    saved = max(renamings, key=lambda renamed: len(renamed.keys() & own.keys()))
+    own, (saved, left_out) = model.state_dict(), _weights_in(source)
+    keys = _matching_keys([*saved, *left_out], own)
+    saved, left_out = ({keys[name]: x for name, x in each.items()} for each in (saved, left_out))
     shared = [name for name in own if name in saved]
     mismatched = [name for name in shared if not _fits(saved[name], own[name])]
     loaded = [name for name in shared if name not in mismatched]
@@ -59,23 +59,45 @@ def load_weights(
             f"{listed(list(own))}. Load them into the part that they are for, or rename them."
         )
     model.load_state_dict({name: saved[name] for name in loaded}, strict=False)
-    missing, unexpected = [n for n in own if n not in saved], [n for n in saved if n not in own]
+    if others := [name for name in frozen.differing(left_out, own) if name in own]:
+        warn(
+            "The checkpoint leaves out the frozen weights that it was trained with, and the model "
+            f"has other values in {listed(others)}. Load the same pretrained weights too."
+        )
+    present = saved.keys() | (left_out.keys() - set(others))
+    missing, unexpected = [n for n in own if n not in present], [n for n in saved if n not in own]
     report = WeightsReport(loaded, missing, unexpected, mismatched)
     logger.info(str(report))
     return report
 
 
-def _state_dict_in(source: Any) -> dict[str, Any]:
+def model_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Its weights for inference: with an optimizer that has an eval mode, those of that mode."""
+    weights: dict[str, Any] = copy.copy(checkpoint["model"])
+    weights.update(checkpoint.get("evaluated_model") or {})
+    return weights
+
+
+def plain_key(key: str) -> str:
+    """The key that a state dict would have if no module were compiled."""
+    return ".".join(part for part in key.split(".") if part != _COMPILED)
+
+
+def _weights_in(source: Any) -> tuple[dict[str, Any], frozen.Fingerprints]:
+    """The state dict, and the fingerprints of any frozen weights that it leaves out."""
     contents = source
     if not isinstance(source, Mapping):
         if not (path := Path(source).expanduser()).is_file():
             raise UsageError(f"There is no file {path}. Give a state dict's or a checkpoint's.")
-        is_safetensors = path.suffix.lower() == ".safetensors"
+        # Earlier releases exported torch's format under any name.
+        is_safetensors = checkpoint_file.is_safetensors(path) and not zipfile.is_zipfile(path)
         contents = _safetensors(path) if is_safetensors else checkpoint_file.load(path, str(path))
     if not isinstance(contents, Mapping):
         raise UsageError(f"{source} holds a {type(contents).__name__}, and not a state dict.")
+    if "format_version" in contents and "identity" in contents:
+        return model_in(contents), contents.get(frozen.FROZEN, {}).get("model", {})
     inner = (contents[key] for key in _USUAL_KEYS if isinstance(contents.get(key), Mapping))
-    return {str(name): value for name, value in next(inner, contents).items()}
+    return {str(name): value for name, value in next(inner, contents).items()}, {}
 
 
 def _safetensors(path: Path) -> dict[str, Tensor]:
@@ -90,12 +112,23 @@ def _safetensors(path: Path) -> dict[str, Tensor]:
         raise UsageError(f"{path} is damaged ({error}). Use another file.") from error
 
 
-def _unwrapped(saved: dict[str, Any]) -> list[dict[str, Any]]:
-    """As it is, and with one wrapper after another taken off while every key has it."""
-    for prefix in _WRAPPERS:
-        if saved and all(name.startswith(prefix) for name in saved):
-            return [saved, *_unwrapped({n.removeprefix(prefix): x for n, x in saved.items()})]
-    return [saved]
+def _matching_keys(saved: list[str], own: Mapping[str, Any]) -> dict[str, str]:
+    """For each saved key, the model's: by the choice of wrappers that matches the most."""
+    own_keys = {plain_key(name): name for name in own}
+    choices = [
+        [prefix + name for name in names]
+        for names in _unwrapped(list(map(plain_key, saved)))
+        for prefix in ("", _WRAPPER)
+    ]
+    best = max(choices, key=lambda names: len(own_keys.keys() & names))
+    return {old: own_keys.get(new, new) for old, new in zip(saved, best, strict=True)}
+
+
+def _unwrapped(names: list[str]) -> list[list[str]]:
+    """As they are, and with one wrapper after another taken off while every name has it."""
+    if names and all(name.startswith(_WRAPPER) for name in names):
+        return [names, *_unwrapped([name.removeprefix(_WRAPPER) for name in names])]
+    return [names]
 
 
 def _fits(saved: Any, own: Any) -> bool:
