@@ -16,6 +16,7 @@ from dpengine.parallel.threads.serial import one_at_a_time
 from dpengine.training.check.report import CheckReport
 from dpengine.training.checkpoint.weights import load_weights
 from dpengine.training.data.loaders import Capped, Sharded
+from dpengine.training.data.zipping import Zip
 from dpengine.training.history import History
 from dpengine.training.losses.criteria import counted
 from dpengine.training.losses.metric import Metric
@@ -51,6 +52,7 @@ __all__ = [
     "Update",
     "UsageError",
     "WholeBatch",
+    "Zip",
     "__version__",
     "all_gather",
     "all_sum",

@@ -1,5 +1,6 @@
 """The Engine: the public face of training, evaluation and prediction."""
 
+import operator
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -14,10 +15,12 @@ from torch import nn
 
 from dpengine.distributed.joining import own_devices, world_for
 from dpengine.errors import UsageError, require_positive
+from dpengine.hooks.checkpoint import Checkpoint
 from dpengine.hooks.defaults import assemble
 from dpengine.hooks.faults import Faults
 from dpengine.hooks.mirror import Mirror
 from dpengine.hooks.validation import Validation
+from dpengine.hooks.weight_average import averages_in, validated_averages
 from dpengine.log import logger, plural, recording, silenced
 from dpengine.parallel.device.current import current_device
 from dpengine.parallel.device.resolve import Devices
@@ -26,7 +29,7 @@ from dpengine.training import inference
 from dpengine.training import run_dir as folders
 from dpengine.training.check.comparison import check
 from dpengine.training.check.report import CheckReport
-from dpengine.training.checkpoint import checkpoint_file, store
+from dpengine.training.checkpoint import checkpoint_file, export, store
 from dpengine.training.data.loaders import is_one_shot, require_loader
 from dpengine.training.history import History
 from dpengine.training.hook_list import HookList
@@ -130,6 +133,8 @@ class Engine:
         self._run.validations = [Evaluation(hook.step, hook.gradients) for hook in validations]
         faults = (hook for hook in self._run.hooks.hooks if isinstance(hook, Faults))
         self._run.stuck_after = next(faults).stuck_after
+        checkpoints = (hook for hook in self._run.hooks.hooks if isinstance(hook, Checkpoint))
+        self._run.frozen.are_left_out = any(hook.trainable_only for hook in checkpoints)
         self._use_run_dir(store.local_path(run_dir).absolute() if run_dir else None)
         self._wants_default_dir = run_dir is None
         self._owns_dir = False
@@ -174,6 +179,7 @@ class Engine:
             self._place_model()
             if resume:
                 self._resume(resume)
+            self._run.frozen.note_start()
             fit = Fit(self._run, loader, epochs, steps)
             if fit.is_complete:
                 logger.info(f"Nothing to train: the run has made {plural(self._run.step, 'step')}")
@@ -222,12 +228,25 @@ class Engine:
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint of the run as it stands."""
-        self._write(path, self._run.snapshot)
+        self._write(path, lambda file: checkpoint_file.write(file, self._run.snapshot()))
 
-    def export(self, path: PathLike) -> None:
-        """Write the model's state dict alone, for `load_state_dict` or `dp.load_weights`."""
+    def export(
+        self,
+        path: PathLike,
+        weights: Literal["current", "best", "averaged"] = "current",
+        *,
+        plain_keys: bool = False,
+    ) -> None:
+        """Write the model's state dict alone, for `load_state_dict` or `dp.load_weights`.
+
+        A path that ends in .safetensors gets that format. "best" gives the weights that had the
+        best validation score, and "averaged" those of the `WeightAverage` hook. `plain_keys` leaves
+        out the "_orig_mod." that `torch.compile` adds. The run stays as it is.
+        """
+        if weights not in ("current", "best", "averaged"):
+            raise UsageError(f'weights must be "current", "best" or "averaged", not {weights!r}.')
         with self._in_use(), self._run.updates.evaluating():
-            self._write(path, lambda: checkpoint_file.on_host(self.model.state_dict()))
+            self._write(path, lambda file: export.write(file, self._weights(weights), plain_keys))
 
     def load(self, path: PathLike) -> None:
         """Return to a checkpoint, from which a later `fit` continues.
@@ -244,16 +263,28 @@ class Engine:
                 source = Path(path).expanduser().resolve()
                 self._owns_dir |= source.is_relative_to(self.run_dir.resolve())
             return
-        if self.run_dir is None:
-            raise UsageError(f"load({path!r}) needs a run folder. Pass run_dir= to the Engine.")
-        stores = self._stores(self.run_dir)
-        read = store.read_best if path == "best" else store.read_newest
-        contents = self._world.from_main(lambda: read(stores))
-        if contents is None:
-            hint = " It is saved when a validation score improves." * (path == "best")
-            raise UsageError(f'There is no checkpoint "{path}" in {stores[0]}.{hint}')
-        self._run.load(contents)
+        self._run.load(self._named(str(path), self._world.from_main))
         self._owns_dir = True
+
+    def _named(self, name: str, call: Callable[..., Any] = operator.call) -> dict[str, Any]:
+        """The checkpoint "last" or "best". `call` decides which process reads it."""
+        if self.run_dir is None:
+            raise UsageError(f'"{name}" needs a run folder. Pass run_dir= to the Engine.')
+        stores = self._stores(self.run_dir)
+        read = store.read_best if name == "best" else store.read_newest
+        contents: dict[str, Any] | None = call(lambda: read(stores))
+        if contents is None:
+            hint = " It is saved when a validation score improves." * (name == "best")
+            raise UsageError(f'There is no checkpoint "{name}" in {stores[0]}.{hint}')
+        return contents
+
+    def _weights(self, which: str) -> dict[str, Any]:
+        hooks, frozen = self._run.hooks.hooks, self._run.frozen
+        if which == "best":
+            frozen.require_same(contents := self._named("best"))
+            return export.scored_weights(frozen.put_back_into(contents), validated_averages(hooks))
+        averages = averages_in(hooks) if which == "averaged" else {}
+        return export.with_averages(self.model.state_dict(), averages)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -299,12 +330,10 @@ class Engine:
     def _newest(self) -> dict[str, Any] | None:
         return store.read_newest(self._stores(self.run_dir)) if self.run_dir else None
 
-    def _write(self, path: PathLike, contents: Callable[[], Any]) -> None:
+    def _write(self, path: PathLike, write: Callable[[Path], None]) -> None:
         file = store.local_path(path)
         with self._in_use():
-            self._world.after_main(
-                f"writing {file.name}", lambda: checkpoint_file.write(file, contents())
-            )
+            self._world.after_main(f"writing {file.name}", lambda: write(file))
 
     def _use_run_dir(self, path: Path | None) -> None:
         self._run_dir, self._run.directory = path, path if self.is_main else None

@@ -109,6 +109,24 @@ def streamed(devices):
     return trained(devices, built(), DataLoader(Stream(), None))
 
 
+def zipped(devices):
+    few, many = (DataLoader(Samples(), size, shuffle=True) for size in (5, 2))
+    loader = dp.Capped(dp.Zip(few, many, labelled((3, 1))), 11)
+    engine = engine_for(built(), devices, step=each_part)
+    history = engine.fit(loader, dp.Zip(DataLoader(Samples(), 5), labelled()), epochs=2)
+    assert len(many.dataset.loaded) < 44 or "RANK" not in os.environ  # only its own batches
+    return engine.model.state_dict(), dict(history)
+
+
+def zipped_and_split(devices):
+    loader = dp.Zip(*(DataLoader(Samples(), size, shuffle=True) for size in (13, 5)))
+    return trained(devices, built(), loader, step=each_part, split=True)
+
+
+def each_part(model, batch):
+    return sum(dp.counted(F.cross_entropy, model(x), labels) for x, labels in batch)
+
+
 def means_sums_and_skips(devices):
     def step(model, batch):
         logits, labels = model(batch[0]), batch[1]
@@ -322,6 +340,8 @@ def graphed(devices):
 
 
 ALIKE = [
+    zipped,
+    zipped_and_split,
     *(listed, shuffled_with_dropout, accumulated, split, streamed, means_sums_and_skips),
     *(synced_branches, unsynced_statistics, other_buffers, sparse_gradients, whole_batch),
     *(not_finite, late_first_draw, evaluated, predicted, stopped_by_one),

@@ -9,6 +9,7 @@ import torch
 
 from dpengine.errors import UsageError
 from dpengine.parallel.batch.move import detached, move
+from dpengine.parallel.batch.predictions import with_samples_marked
 from dpengine.parallel.batch.split import in_batch_order
 from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.functional.gather import gather
@@ -81,7 +82,9 @@ def predict(
             own = runner.forward(lambda output, _: output if is_split else _on_host(output))
         everyones = list(map(iter, world.exchange("predicting", own)))
         each = [next(everyones[shard.process]) for shard in shards]
-        return [_on_host(in_batch_order(gather(each, CPU), shards))] if is_split else each
+        if not is_split:
+            return each
+        return [_on_host(in_batch_order(gather(with_samples_marked(each, shards), CPU), shards))]
 
     world, recovery, seen = runner.world, Recovery(runner), 0
     # From the caller's generator, so that two calls give a random model's different samples.

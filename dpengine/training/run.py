@@ -13,6 +13,7 @@ from dpengine.log import warn
 from dpengine.parallel.threads.generators import Generators, States
 from dpengine.training import inference
 from dpengine.training.checkpoint import checkpoint_file
+from dpengine.training.checkpoint.frozen import FROZEN, FrozenWeights
 from dpengine.training.data.cursor import DataCursor
 from dpengine.training.guards import guards_for
 from dpengine.training.guards.unsaved_state import UnsavedState
@@ -71,6 +72,7 @@ class Run:
         self.own_generators = OwnGenerators()
         self._given_seed = seed
         self.history = History()
+        self.frozen = FrozenWeights(self.learner)
         self._generators = Generators(runner.devices)
         self.cursor = DataCursor(self._generators, self.world)
         self._paused_generators: States | None = None
@@ -136,7 +138,7 @@ class Run:
             "generators": self.cursor.rewound(generators) if generators else None,
             "replicas_draw": self.runner.behavior("training").draws,
         }
-        contents = dict(checkpoint_file.on_host(contents))
+        contents = dict(checkpoint_file.on_host(self.frozen.left_out_of(contents)))
         if any(map(has_modes, self.updates.optimizers)):
             with self.updates.evaluating():
                 weights = self.learner.model.named_parameters(remove_duplicate=False)
@@ -145,6 +147,10 @@ class Run:
         return contents
 
     def load(self, contents: dict[str, Any]) -> None:
+        if FROZEN in contents:  # the other processes get the main one's weights later
+            self.world.from_main(lambda: self.frozen.require_same(contents))
+        self.frozen.note_loading(contents)
+        contents = self.frozen.put_back_into(contents)
         self.history = History()  # the one that an earlier fit returned stays as it is
         for name, part in self._parts().items():
             try:

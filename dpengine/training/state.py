@@ -132,7 +132,10 @@ class State:
         self._log_groups({prefix: values})
 
     def log_image(self, tag: str, image: Any) -> None:
-        """Of shape (H, W), (3, H, W) or (H, W, 3): integers up to 255, or floats up to 1."""
+        """Of shape (H, W), (3, H, W) or (H, W, 3): integers up to 255, or floats up to 1.
+
+        It also takes a PIL image. A list of images, or a batch with four axes, becomes a grid.
+        """
         self._tell("image", {tag: image})
 
     def log_points(self, tag: str, points: Any, colors: Any = None) -> None:

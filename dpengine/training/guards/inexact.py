@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dpengine.log import logger
+from dpengine.parallel.batch.split import are_in_proportion
 from dpengine.parallel.replica import divergence
 from dpengine.training.guards.guard import Guard
 from dpengine.training.runner import ReplicaRunner
@@ -61,6 +62,11 @@ def inexactness(runner: ReplicaRunner, result: StepResult) -> Iterator[str]:
         yield (
             "The loss has terms with different counts, and accumulation can't weight them all "
             f"exactly. {_ONE_ROUND}"
+        )
+    if "tensor" in result.loss.weighting.kinds and not are_in_proportion(rounds):
+        yield (
+            "The devices have unequal shares of a Zip's parts, which a loss without counts can't "
+            "allow for. Return a dp.Mean(loss, count) for each part, and add those."
         )
     if result.diverged:
         yield divergence.describe(result.diverged)
