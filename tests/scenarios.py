@@ -10,6 +10,7 @@ import threading
 import time
 import warnings
 from contextlib import redirect_stderr
+from dataclasses import replace
 from io import StringIO
 from pathlib import Path
 from unittest.mock import patch
@@ -28,7 +29,7 @@ from dpengine.parallel.device import flat
 from tests.launching import free_port
 from tests.oracle import engine_for, labelled, mlp
 from tests.pretend import cuda_rehearsal
-from tests.recipes import collective_models
+from tests.recipes import collective_models, updates
 
 LAYOUTS = {"2x2": (2, 2), "3x1": (1, 1, 1), "1+2": (1, 2)}
 GPUS = ([0, 1], [2, 3])
@@ -339,7 +340,25 @@ def graphed(devices):
     return result, devices[0] == "cpu" or len(calls) <= 5 * len(devices)
 
 
+def several_updates(devices):
+    """In step 1, no update is due."""
+    model = built(updates.Gan)
+    critic, generator = updates.gan_updates(model, updates.drawing, every=3)
+    options = {"updates": [replace(critic, every=2), generator], "optimizer": None}
+    hooks = [dp.hooks.Validation(step=updates.counting(updates.generator_loss))]
+    batches = updates.gan_batches([3, 11, 1, 7, 5])
+    engine = engine_for(model, devices, hooks=hooks, **options)
+    history = engine.fit(batches, {"a": batches[:1], "b": batches}, steps=6)
+    return model.state_dict(), dict(history)
+
+
+def closures(devices):
+    model = built()
+    return trained(devices, model, labelled(), epochs=1, optimizer=updates.lbfgs(model))
+
+
 ALIKE = [
+    *(several_updates, closures),
     zipped,
     zipped_and_split,
     *(listed, shuffled_with_dropout, accumulated, split, streamed, means_sums_and_skips),

@@ -18,9 +18,10 @@ from sklearn import metrics
 from torch.nn import functional as F
 
 import dpengine as dp
-from examples import classification, distillation
+from examples import classification, distillation, gan
 from examples import image_segmentation as images
 from examples import volume_segmentation as volumes
+from tests.hooks.test_hooks import reader_of
 from tests.launching import torchrun
 
 NOTEBOOK = Path(__file__).parents[1] / "examples" / "interrupt_and_continue.ipynb"
@@ -540,3 +541,12 @@ new_engine(run_dir="endless", hooks=[Prompt()]).fit(loader, steps=10**9)
     assert execute(resume) is None
     assert f"Resuming from step {stopped_at}" in "".join(printed)
     assert torch.load("endless/checkpoints/last.pt")["step"] == stopped_at + 2
+
+
+def test_the_gan_moves_towards_the_digits(capsys):
+    folder = run(gan, "--steps 500 --batch-size 32 --devices cpu")
+    found = re.findall(r"([\d.]+) and ([\d.]+)", capsys.readouterr().out)
+    untrained, trained, real = torch.tensor([list(map(float, pair)) for pair in found])
+    assert (real < untrained).all()
+    assert (trained < 0.8 * untrained).all()
+    assert reader_of(folder).Images("samples")[0].step == 500

@@ -12,7 +12,7 @@ from torch import nn
 
 from dpengine.errors import Abort, UsageError, require_positive
 from dpengine.hooks.background import Background
-from dpengine.hooks.score import Best, score_of
+from dpengine.hooks.score import Best, full_name, score_of
 from dpengine.log import logger, warn
 from dpengine.training.checkpoint import checkpoint_file, store
 from dpengine.training.checkpoint.store import Saved
@@ -65,7 +65,9 @@ class Checkpoint:
                 leftover.unlink()
             self._store = store.CheckpointStore(state.run_dir)
             # The file decides: the run may have been rewound, or moved to another folder.
-            self._best.value = _score_in(self._store.read_sound_best(), self._best.name)
+            self._best.value = _score_in(
+                self._store.read_sound_best(), full_name(state, self._best.name)
+            )
             self._is_saved = (folder / store.numbered("step", state.step)).exists()
         self._best_on_disk = self._best.value
         self._first_step = self._saved_step = state.step
@@ -255,6 +257,12 @@ def _not_finite(model: nn.Module) -> set[str]:
 
 
 def _score_in(contents: dict[str, Any] | None, name: str) -> float | None:
-    """The latest value of a validation score in a checkpoint, if it has one."""
-    series = contents["history"].get(f"val/{name}") if contents else None
-    return float(series[1][-1]) if series else None
+    """The validation score that a checkpoint was ranked by, or else that score's latest value.
+
+    A hook may have logged the score of other data under the same tag.
+    """
+    if not contents or not (series := contents["history"].get(f"val/{name}")):
+        return None
+    values, (_, rank) = series[1].tolist(), contents.get(store.RANK, (None, math.inf))
+    at_its_step = [x for step, x in zip(series[0], values, strict=True) if step == series[0][-1]]
+    return float(next((x for x in at_its_step if abs(x) == abs(rank)), values[-1]))

@@ -116,7 +116,7 @@ def _warn_of_writes(runner: ReplicaRunner, busy: int, counters: Sequence[str] = 
         names = divergence.flagged(flags, runner.devices[0])
     if names:
         runner.warn(divergence.describe(names))
-    elif counters:
+    elif counters and not runner.has_called_collectives:
         runner.warn(
             f"Evaluation changes {divergence.listed(counters)} in the model, where each replica "
             "sees only its own samples. To count or measure over all of them, return a dp.Sum, "

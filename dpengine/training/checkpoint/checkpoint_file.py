@@ -90,8 +90,9 @@ def savable_part(contents: dict[str, Any]) -> dict[str, Any]:
     contents["hooks"] = {name: x for name, x in contents["hooks"].items() if can_save(x)}
     if not can_save(contents["data"]):
         contents["data"]["loader"]["state"] = None
-    if not can_save(contents["optimization"]["schedulers"]):
-        contents["optimization"]["schedulers"] = []
+    for update in contents.get("updates", {None: contents}).values():
+        if not can_save(update["optimization"]["schedulers"]):
+            update["optimization"]["schedulers"] = []
     return contents
 
 
