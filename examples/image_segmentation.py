@@ -77,7 +77,10 @@ def main(args):
         scheduler=dp.warmup_and_decay("polynomial", warmup=0.05),
         precision=args.precision,
         sync_bn=True,
-        hooks=[dp.hooks.Validation("500 steps", step=score), dp.hooks.Checkpoint("15 min")],
+        hooks=[
+            dp.hooks.Validation("500 steps", step=score),
+            dp.hooks.Checkpoint("15 min", highest="miou"),
+        ],
     )
     engine.fit(train_loader, val_loader, steps=args.steps)
     engine.export(engine.run_dir / "weights.pt")
