@@ -129,8 +129,10 @@ class Engine:
             seed,
             cuda_graphs,
         )
-        validations = (hook for hook in self._run.hooks.hooks if isinstance(hook, Validation))
-        self._run.validations = [Evaluation(hook.step, hook.gradients) for hook in validations]
+        first, *others = (hook for hook in self._run.hooks.hooks if isinstance(hook, Validation))
+        self._run.validation = Evaluation(first.step, first.gradients)
+        for hook in (first, *others):
+            hook.steers = hook is first
         faults = (hook for hook in self._run.hooks.hooks if isinstance(hook, Faults))
         self._run.stuck_after = next(faults).stuck_after
         checkpoints = (hook for hook in self._run.hooks.hooks if isinstance(hook, Checkpoint))
@@ -364,8 +366,9 @@ def _plan_of(update: Update, learner: Learner) -> UpdatePlan:
 
 
 def _checked_loaders(loaders: Loaders, what: str) -> list[Iterable[Any]]:
-    is_named = isinstance(loaders, Mapping) and len(loaders) > 0
-    each = {f"{what}[{name!r}]": loaders[name] for name in loaders} if is_named else {what: loaders}  # type: ignore[index]
+    each: dict[str, Any] = {what: loaders}
+    if isinstance(loaders, Mapping) and loaders:
+        each = {f"{what}[{name!r}]": loader for name, loader in loaders.items()}
     for name, loader in each.items():
         require_loader(loader, name)
     return list(each.values())

@@ -220,7 +220,9 @@ class Checkpoint:
     def _finish(self, state: State, error_type: object, *_: object) -> None:
         if error_type is not Abort:
             self._writer.wait()
-            if error_type and state.run_dir and state.step > self._first_step:
+            is_mid_step = state.update in list(state.config.get("updates", ()))[1:]
+            self._is_saved &= not is_mid_step
+            if error_type and state.run_dir and (state.step > self._first_step or is_mid_step):
                 self._save_after_an_error(state)
         self._print_failures()
 

@@ -1,5 +1,6 @@
 """What to do about steps that are not finite, and about runs that are stuck."""
 
+from collections import Counter
 from contextlib import suppress
 from typing import Literal
 
@@ -35,17 +36,22 @@ class Faults:
         self.stuck_after = seconds_in(stuck_after)
 
     def on_fit_start(self, state: State) -> None:
-        self._in_a_row = self._saved = 0
+        self._in_a_row: Counter[str | None] = Counter()  # by update
+        self._saved = 0
 
     def on_step_end(self, state: State) -> None:
+        for name in self._in_a_row.keys() - state.faulty_updates:
+            if not state.skipped and (name is None or f"{name}/loss" in state.values):
+                del self._in_a_row[name]
         if not state.not_finite:
-            self._in_a_row *= state.skipped
             return
-        self._in_a_row += 1
+        self._in_a_row.update(state.faulty_updates)
         where = ", ".join(_described(replica, state) for replica in state.not_finite)
-        fault = f"Step {state.step} is not finite, starting from {where}."
-        if self._in_a_row >= self._limit:
-            streak = f" That makes {self._in_a_row} in a row." * (self._limit > 1)
+        names = " and ".join(map(repr, filter(None, state.faulty_updates)))
+        what = f"The update {names} of step" if names else "Step"
+        fault = f"{what} {state.step} is not finite, starting from {where}."
+        if (most := max(self._in_a_row.values())) >= self._limit:
+            streak = f" That makes {most} in a row." * (self._limit > 1)
             raise FloatingPointError(
                 f"{fault}{streak} The weights are unharmed. Check the inputs, or lower the "
                 f"learning rate.{self._save(state)}"

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from dpengine.errors import UsageError
 from dpengine.hooks.score import score_of
+from dpengine.training.optim.optimization import needs_a_score, schedules_any
 from dpengine.training.state import State
 
 
@@ -16,7 +17,7 @@ class Schedule:
         self._scheduler, self._watch = scheduler, watch
 
     def on_fit_start(self, state: State) -> None:
-        if getattr(self._scheduler, "optimizer", None) not in state.optimizers:
+        if not schedules_any(self._scheduler, state.optimizers):
             raise UsageError(
                 f"{self._scheduler!r} is not a scheduler of the Engine's optimizer. Pass the "
                 "optimizer that it was made for as optimizer=."
@@ -25,15 +26,17 @@ class Schedule:
             raise UsageError("Give a scheduler to scheduler= or to Schedule, not to both.")
 
     def on_epoch_end(self, state: State) -> None:
-        if hasattr(self._scheduler, "step_update"):  # timm's style
-            self._scheduler.step(state.epoch)
-        elif not isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step()
+        if not needs_a_score(self._scheduler):
+            self._step(state)
 
     def on_evaluation(self, state: State) -> None:
-        is_watching = isinstance(self._scheduler, ReduceLROnPlateau) and not state.ending
+        is_watching = needs_a_score(self._scheduler) and not state.ending
         if is_watching and (score := score_of(state, self._watch, self)) is not None:
-            self._scheduler.step(score)  # type: ignore[arg-type]
+            self._step(state, score)
+
+    def _step(self, state: State, *score: Any) -> None:
+        is_timms = hasattr(self._scheduler, "step_update")  # those are told the epoch
+        self._scheduler.step(*[state.epoch] * is_timms, *score)
 
     def state_dict(self) -> dict[str, Any]:
         return self._scheduler.state_dict()

@@ -18,6 +18,8 @@ class Validation:
         self, every: str = "1 epoch", step: Step | None = None, *, gradients: bool = False
     ) -> None:
         self._trigger, self.step, self.gradients = Trigger(every), step, gradients
+        self.steers = True
+        """Whether other hooks follow its scores. Among several, the Engine picks the first."""
         self._is_owed = False
         self._last_step: int | None = None
 
@@ -54,7 +56,7 @@ class Validation:
             return
         self._is_owed, earlier = not state.ending, state.scores
         try:
-            state.validate(self.step, gradients=self.gradients)
+            state.validate(self.step, gradients=self.gradients, steers=self.steers)
         finally:
             if state.scores is not earlier:  # it counts even if a hook then failed
                 self._is_owed, self._last_step = False, state.step

@@ -1,5 +1,6 @@
 """The hook protocol, and calling hooks in order."""
 
+import copy
 import difflib
 import inspect
 from collections import Counter
@@ -63,6 +64,11 @@ class HookList:
             if name in state and hasattr(hook, "load_state_dict"):
                 hook.load_state_dict(state[name])
         self._unclaimed = state.keys() - dict(self._stateful()).keys() - {"Checkpoint.0"}
+
+    def states_of_those_with(self, event: str) -> list[tuple[Any, Any]]:
+        """Each hook that has this method and can load its state, with a copy of that state."""
+        hooks = (x for _, x in self._stateful() if hasattr(x, "load_state_dict"))
+        return [(x, copy.deepcopy(x.state_dict())) for x in hooks if hasattr(x, event)]
 
     def take_unclaimed(self) -> list[str]:
         """The hooks whose state the latest checkpoint had, but which are not here."""

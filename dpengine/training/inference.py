@@ -10,18 +10,21 @@ import torch
 from dpengine.errors import UsageError
 from dpengine.parallel.batch.move import detached, move
 from dpengine.parallel.batch.predictions import with_samples_marked
-from dpengine.parallel.batch.split import in_batch_order
+from dpengine.parallel.batch.split import Shard, in_batch_order
 from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.functional.gather import gather
 from dpengine.parallel.replica import divergence
 from dpengine.parallel.replica.divergence import CounterWatch
 from dpengine.training.data.loaders import shared_seed
 from dpengine.training.data.sharder import Rounds
+from dpengine.training.losses import tokens
 from dpengine.training.losses.meters import Meters
 from dpengine.training.losses.report import Report, read_evaluation_output
 from dpengine.training.recovery import Recovery
 from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step_functions import Learner, LearnerStep
+
+_WATCHED_ROUNDS = 2
 
 Loaders = Iterable[Any] | Mapping[str, Iterable[Any]]
 """One loader, or several by name."""
@@ -53,11 +56,12 @@ def evaluate(
         for number, rounds in enumerate(_single_rounds(runner, loader)):
             if not seen:
                 runner.sync(step, rounds)
-            # A cache is filled in the first round, so the second is watched, if there is one.
-            watch = CounterWatch(master) if number < 2 and len(rounds[0]) > 1 else None
-            for report in recovery.run(partial(score, seen), iter([rounds])):
+                watch = CounterWatch(master)
+            for report in (reports := recovery.run(partial(score, seen), iter([rounds]))):
                 meters.add(report)
-            counters = watch.changed() if watch else counters
+            if number < _WATCHED_ROUNDS and len(rounds[0]) > 1:
+                counters = watch.accumulating()
+                _warn_of_unequal_tokens(runner, reports, rounds[0])
             if not seen:
                 busy = len(runner.world.own(rounds[0]))
             meters.flush()
@@ -101,6 +105,15 @@ def predict(
                 _warn_of_writes(runner, len(world.own(rounds[0])))
             seen += len(rounds[0])
             yield from results
+
+
+def _warn_of_unequal_tokens(
+    runner: ReplicaRunner, reports: Sequence[Report], shards: Sequence[Shard]
+) -> None:
+    kinds = {term.kind for report in reports if "loss" in report for term in report["loss"].terms}
+    own = runner.world.own(shards) if kinds == {"tensor"} else []
+    if tokens.are_unequal([float(tokens.token_mark(x.batch)) / x.weight for x in own]):
+        runner.warn(tokens.UNEQUAL_TOKENS)
 
 
 def _warn_of_writes(runner: ReplicaRunner, busy: int, counters: Sequence[str] = ()) -> None:

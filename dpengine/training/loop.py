@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -64,7 +65,7 @@ class Fit:
                 "Engines alike; after an error, continue with resume=True."
             )
         run.world.align(run.learner)
-        run.updates.prepare(self._total_steps)
+        run.updates.prepare(self._total_steps, run.epoch)
         run.cursor.use(self._loader)
         run.own_generators.use(generators_in((run.learner, *(x.function for x in run.updates))))
         run.runner.has_own_generators = bool(run.own_generators.generators)
@@ -96,11 +97,14 @@ class Fit:
 
     def _check_schedules(self) -> None:
         run, length = self._run, length_of(self._loader)
-        if length and self._total_steps and self._steps == math.inf:  # or the user counts steps
+        # A user who gives `steps`, or who trains in several calls, has a length in mind.
+        if length and self._total_steps and self._steps == math.inf and not run.step:
             epochs = int(self._epochs)
             for update in run.updates:
                 steps, batches = self._total_steps // update.every, length * epochs // update.every
-                lengths = RunLength(steps, batches, epochs, self._given_loader)
+                lengths = RunLength(
+                    steps, batches, epochs, self._given_loader, run.batches_per_step
+                )
                 for advice in update.optimization.advice_on_schedules(lengths):
                     run.runner.warn(advice)
 
@@ -121,8 +125,7 @@ class Fit:
                     with run.world.together():  # the others hear of it at their next message
                         raise CutShort
                 if not run.has_begun_epoch:
-                    run.has_begun_epoch = True
-                    run.finish_event("on_epoch_start", state)
+                    self._start_epoch(state)
                     continue  # a hook may have asked to stop
                 batches, epoch_ended = self._take()
                 if run.step == first_step:
@@ -150,6 +153,13 @@ class Fit:
                 "samples. An iterator can be read only once: pass a DataLoader or a list."
             )
 
+    def _start_epoch(self, state: State) -> None:
+        """After a resume in mid-epoch, hooks set up again what a checkpoint doesn't hold."""
+        run = self._run
+        with run.as_loaded() if run.was_loaded_in_epoch else nullcontext():
+            run.hooks.call("on_epoch_start", state)
+        run.has_begun_epoch, run.was_loaded_in_epoch = True, False
+
     def _take(self) -> tuple[list[Any], bool]:
         run = self._run
         run.runner.stopwatch.lap("hooks")
@@ -169,7 +179,7 @@ class Fit:
         if state._batches_were_read:  # a hook may have edited them
             staged = None
         run.runner.stopwatch.lap("hooks")
-        state.not_finite = []
+        state.not_finite, state.faulty_updates = [], []
         if not (due := run.updates.due(run.step + 1)):
             run.world.exchange("passing a step", None)  # signals travel with messages
         try:
@@ -207,6 +217,7 @@ class Fit:
             raise
         state.outputs, state.grad_norm = earlier_outputs + result.outputs, result.grad_norm
         state.not_finite = sorted({*state.not_finite, *result.faulty_replicas})
+        state.faulty_updates += [update.name] * bool(result.faulty_replicas)
         run.updates.record(update, result)
         if result.is_usable:
             update.optimization.step_schedulers()

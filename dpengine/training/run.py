@@ -41,8 +41,8 @@ class Run:
         self.runner = runner
         self.world = runner.world
         self.learner = runner.replicas.master
-        self.validations: Sequence[Evaluation] = [Evaluation()]
-        """How each `Validation` hook evaluates. The first is the default, and steers training."""
+        self.validation = Evaluation()
+        """How the first `Validation` hook evaluates, which is the default."""
         self.stuck_after = 300.0
         """Seconds without progress before the watchdog speaks."""
         self.unsaved = UnsavedState(runner)
@@ -69,6 +69,8 @@ class Run:
         self.is_stopping = False
         self.has_begun_epoch = False
         """Whether the hooks have heard of the present epoch's start."""
+        self.was_loaded_in_epoch = False
+        """Whether only the hooks of the run that saved the checkpoint have."""
         self.own_generators = OwnGenerators()
         self._given_seed = seed
         self.history = History()
@@ -92,6 +94,19 @@ class Run:
                 self._holds_generators = False
                 self._paused_generators = self._generators.capture()
 
+    @contextmanager
+    def as_loaded(self) -> Iterator[None]:
+        """Afterwards, the hooks' state, the learning rates and the generators are as before."""
+        states = self.hooks.states_of_those_with("on_epoch_start")
+        values = {x.optimization: x.optimization.group_values() for x in self.updates}
+        with self._generators.borrowed():
+            yield
+        for hook, state in states:
+            hook.load_state_dict(state)
+        for optimization, before in values.items():
+            now = optimization.group_values()
+            optimization.set_group_values({k: x for k, x in before.items() if now.get(k, x) != x})
+
     def finish_event(self, event: str, state: object) -> None:
         """Call the hooks for something that has happened, and so must count even if one fails."""
         # After an error in one of several processes, a hook could wait for the others in vain.
@@ -100,14 +115,14 @@ class Run:
 
     def evaluation_step(self, step: Step | None, gradients: bool | None) -> LearnerStep:
         """By default, that of the `Validation` hook, and otherwise training's."""
-        step = step or self.validations[0].step
+        step = step or self.validation.step
         if step is None and self.plans[0].optimization.owns_its_gradients:
             raise UsageError(
                 "With updates=, evaluation needs a step of its own. Pass "
                 "hooks=[dp.hooks.Validation(step=function)], or give evaluate a step."
             )
         function = self.plans[0].function if step is None else on_model(step)
-        gradients = self.validations[0].gradients if gradients is None else gradients
+        gradients = self.validation.gradients if gradients is None else gradients
         return with_gradients(function) if gradients else function
 
     def evaluate(self, loader: Iterable[Any], function: LearnerStep) -> dict[str, Any]:
@@ -132,7 +147,7 @@ class Run:
             "identity": self.identity,
             "step": self.step,
             "epoch": self.epoch,
-            "has_begun_epoch": self.has_begun_epoch,
+            "has_begun_epoch": self.has_begun_epoch or self.was_loaded_in_epoch,
             "seed": self.seed,
             "batches_per_step": self.batches_per_step,
             "generators": self.cursor.rewound(generators) if generators else None,
@@ -166,7 +181,8 @@ class Run:
                 f"{self._given_seed}. For another seed, start a new run with dp.load_weights."
             )
         self.updates.load_state_dict(contents)
-        self.has_begun_epoch = contents.get("has_begun_epoch", self.cursor.position > 0)
+        self.has_begun_epoch = False
+        self.was_loaded_in_epoch = contents.get("has_begun_epoch", self.cursor.position > 0)
         self.step, self.epoch, self.seed = contents["step"], contents["epoch"], contents["seed"]
         self.identity = contents["identity"]
         self._paused_generators = contents["generators"]

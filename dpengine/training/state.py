@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from dpengine.errors import UsageError
-from dpengine.log import is_printing, terminal
+from dpengine.log import is_printing, logger, terminal
 from dpengine.training import inference
 from dpengine.training.checkpoint import checkpoint_file, store
 from dpengine.training.configuration import configuration_of
@@ -25,6 +25,10 @@ from dpengine.training.step_functions import Evaluation, Step
 from dpengine.training.stopwatch import Timings
 
 _NUMBERS = (float, Real)  # the first is only there to be quick
+_MIXED_TAGS = (
+    "A hook scores other data under validation's tags. Early stopping and best.pt ignore those "
+    'scores. To log them apart, pass state.evaluate({"test": loader})'
+)
 
 
 class State:
@@ -72,11 +76,14 @@ class State:
         """Whether the latest step made no update: nothing counted, or it was not finite."""
         self.not_finite: list[int] = []
         """The replicas that made it so, unless a dynamic loss scale explains it."""
+        self.faulty_updates: list[str | None] = []
+        """The names of the updates in which they did."""
         self.scores: dict[str, Any] = {}
         """What the latest evaluation reported."""
         self.is_validation = False
         """Whether that was the run's own validation, which alone should steer training."""
         self._validated_step: int | None = None
+        self._has_mixed_tags = False
         self.config = configuration_of(run)
         self.ending = False
         """Whether `on_fit_end` has begun. A validation then is one that a longer run would lack."""
@@ -162,15 +169,31 @@ class State:
 
         Pass `{"test": loader}` to log them under `val/test/`, apart from those of validation.
         """
-        self._evaluate(loader, Evaluation(step, gradients))
+        is_named = isinstance(loader, Mapping)
+        if self.val_loader is None:  # a hook validates by itself, and may then score more data
+            steers = not is_named and self._validated_step != self.step
+            self._validated_step = self.step if steers else self._validated_step
+        else:
+            steers = loader is self.val_loader
+        if not (steers or is_named or self._has_mixed_tags):
+            self._has_mixed_tags = True
+            logger.info(_MIXED_TAGS)
+        self._evaluate(loader, Evaluation(step, gradients), steers)
         return self.scores
 
-    def validate(self, step: Step | None = None, *, gradients: bool | None = None) -> bool:
-        """Evaluate `val_loader` with a progress bar. Return False if a signal cut that short."""
+    def validate(
+        self, step: Step | None = None, *, gradients: bool | None = None, steers: bool = True
+    ) -> bool:
+        """Evaluate `val_loader` with a progress bar. Return False if a signal cut that short.
+
+        Unless it `steers`, early stopping and the best checkpoint ignore its scores.
+        """
         if self.val_loader is None:
             raise UsageError("There is nothing to validate. Pass a val_loader to fit.")
         try:
-            self._evaluate(self.val_loader, Evaluation(step, gradients), self._with_progress_bar)
+            self._evaluate(
+                self.val_loader, Evaluation(step, gradients), steers, self._with_progress_bar
+            )
         except CutShort:
             return False
         return True
@@ -204,6 +227,7 @@ class State:
         self,
         loaders: Loaders,
         evaluation: Evaluation,
+        steers: bool,
         reading: Callable[[Iterable[Any]], AbstractContextManager[Iterable[Any]]] = nullcontext,
     ) -> None:
         def scores_of(loader: Iterable[Any]) -> dict[str, Any]:
@@ -212,13 +236,7 @@ class State:
 
         with self._validated_weights():
             self.scores = inference.by_name(loaders, scores_of)
-        if self.val_loader is None:  # a hook validates by itself, and may then score more data
-            self.is_validation = self._validated_step != self.step
-        else:
-            first, *others = self._run.validations
-            is_extra = evaluation != first and evaluation in others
-            self.is_validation = loaders is self.val_loader and not is_extra
-        self._validated_step = self.step
+        self.is_validation = steers
         self.log_all("val", self.scores)
         self._run.finish_event("on_evaluation", self)
 

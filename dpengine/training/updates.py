@@ -60,7 +60,7 @@ class Updates:
     def end_step(self) -> None:
         self.next, self.values, self.vitals, self.has_updated = 0, {}, {}, False
 
-    def prepare(self, total_steps: int | None) -> None:
+    def prepare(self, total_steps: int | None, epochs_made: int) -> None:
         """Get ready for a `fit`, after which the run will have made `total_steps`."""
         if self._loaded_names != self._names():
             raise UsageError(
@@ -72,7 +72,7 @@ class Updates:
         edits = [update.optimization.edits_since_load() for update in self]
         for update, its_edits in zip(self, edits, strict=True):
             turns = total_steps and max(1, total_steps // update.every)
-            update.optimization.prepare(turns, its_edits)
+            update.optimization.prepare(turns, epochs_made, its_edits)
             update.is_half_made = False  # the user has chosen to go on
         for optimizer in filter(modes.has_modes, self.optimizers):
             optimizer.train()  # type: ignore[attr-defined]
@@ -91,7 +91,7 @@ class Updates:
     def state_dict(self) -> dict[str, Any]:
         """Entries for the top level of a checkpoint, where a lone update has always had its own."""
         each = {update.name: update.state_dict() for update in self}
-        contents = each.get(None) or {"updates": each}
+        contents: dict[str, Any] = each.get(None, {"updates": each})
         if self.next:
             numbers = {name: float(x) for name, x in self.values.items() if isinstance(x, Real)}
             contents["unfinished_step"] = {
@@ -106,8 +106,9 @@ class Updates:
         """An Engine with other updates can still evaluate the checkpoint's weights."""
         each = contents.get("updates", {None: contents})
         self._loaded_names = list(each)
-        for update in self if self._loaded_names == self._names() else ():
-            update.load_state_dict(each[update.name])
+        if self._loaded_names == self._names():
+            for update in self:
+                update.load_state_dict(each[update.name])
         self.end_step()
         if step := contents.get("unfinished_step"):
             self.next, self.has_updated = step["next_update"], step["has_updated"]

@@ -59,6 +59,9 @@ def trained(make, batches, cuda_graphs, places=None, val=None, **options):
 
 def assert_as_eager(make, batches, **options):
     eager, graphed = (trained(make, batches, each, **options) for each in (False, True))
+    # One GPU has buckets only for its graphs, so it sums the norm in another order.
+    norms = [history.pop("vitals/grad_norm") for _, history in (graphed, eager)]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-12)
     torch.testing.assert_close(graphed, eager, rtol=0, atol=0)
 
 

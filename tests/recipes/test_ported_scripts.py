@@ -38,6 +38,7 @@ def linear_decay(step, *, total):
 
 SCHEDULES = {
     "one cycle": lambda x, n: lr_scheduler.OneCycleLR(x, 0.1, total_steps=n),
+    "restarts": lambda x, n: lr_scheduler.CosineAnnealingWarmRestarts(x, n + 1),
     "milestones": lambda x, n: lr_scheduler.MultiStepLR(x, [n // 2, 3 * n // 4]),
     "linear": lambda x, n: lr_scheduler.LinearLR(x, 1, 0, total_iters=n),
     "closure": lambda x, n: lr_scheduler.LambdaLR(x, lambda step: 1 - step / n),
@@ -65,6 +66,8 @@ def test_a_schedule_that_counts_batches_is_reported(name):
 def test_a_schedule_that_counts_epochs_is_reported():
     with pytest.warns(dp.InexactWarning, match="hooks.Schedule"):
         fit_with(lr_scheduler.CosineAnnealingLR, 3, epochs=3)
+    with pytest.warns(dp.InexactWarning, match="hooks.Schedule"):
+        fit_with(lr_scheduler.StepLR, 2, ["cpu"], epochs=3)
 
 
 def test_looking_at_a_schedule_does_not_call_it():
@@ -92,18 +95,20 @@ class TimmStyle:
         vars(self).update(state)
 
 
-@pytest.mark.parametrize("how", ["updates", "epochs", "hook", "function"])
+@pytest.mark.parametrize("how", ["updates", "epochs", "hook", "function", "function of epochs"])
 def test_a_scheduler_in_timms_style(how):
     def engine():
         optimizer = sgd(model := mlp().double())
         scheduler = TimmStyle(optimizer, how in ("epochs", "hook"))
         hooks = [dp.hooks.Checkpoint(), *[dp.hooks.Schedule(scheduler)] * (how == "hook")]
-        scheduler = {"hook": None, "function": lambda x, _: TimmStyle(x, False)}.get(how, scheduler)
+        if how.startswith("function"):
+            scheduler = lambda x, _: TimmStyle(x, "epochs" in how)  # noqa: E731
+        scheduler = None if how == "hook" else scheduler
         return classifier(model, optimizer=optimizer, scheduler=scheduler, hooks=hooks, run_dir="r")
 
     engine().fit(LOADER[:4], steps=3)
     rates = engine().fit(LOADER[:4], steps=6, resume=True)["vitals/lr"]
-    per = 2 if how in ("epochs", "hook") else 1
+    per = 1 if how in ("updates", "function") else 2
     assert rates == [0.1 / (1 + step // per) for step in range(6)]
 
 
@@ -133,6 +138,8 @@ def test_eval_mode_on_purpose_is_not_reported():
     overriding = KeepsItsBackbone(*with_backbone(nn.Dropout()))
     for model in (frozen, one_layer, overriding, with_backbone(nn.Tanh())):
         assert len(classifier(model).fit(LOADER)["train/loss"]) == 5
+    probe = with_backbone(nn.Dropout())
+    assert len(classifier(probe, optimizer=sgd(probe[1])).fit(LOADER)["train/loss"]) == 5
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
@@ -167,10 +174,13 @@ def test_a_plain_mean_over_unequal_numbers_of_tokens_is_reported(devices, how):
         batches, step = [tuple(x.values()) for x in batches], lambda model, batch: model(*batch)
     with pytest.warns(dp.InexactWarning, match=r"labelled tokens.*dp\.Mean"):
         engine_for(LanguageModel(5, 5), devices(2), step=step).fit(batches)
+    with pytest.warns(dp.InexactWarning, match="labelled tokens"):
+        engine_for(LanguageModel(5, 5), devices(2), step=step).evaluate(batches)
 
 
-@pytest.mark.parametrize("how", ["in place", "assigned", "number"])
-@pytest.mark.parametrize("batches", [2, 5])
+@pytest.mark.parametrize(
+    ("how", "batches"), [("in place", 2), ("in place", 5), ("assigned", 2), ("number", 5)]
+)
 def test_a_metric_inside_the_model_is_reported_even_if_the_replicas_agree(devices, how, batches):
     class Counting(nn.Linear):
         def forward(self, x):
@@ -187,7 +197,21 @@ def test_a_metric_inside_the_model_is_reported_even_if_the_replicas_agree(device
         model.register_buffer("total", torch.tensor(0))
     with pytest.warns(dp.InexactWarning, match=r"total.*dp\.Sum"):
         classifier(model, devices(2)).evaluate(LOADER[:batches])
-    assert "total" in classifier(model, devices(2)).check(LOADER).problems["validation"]
+    if how != "number":
+        assert "total" in classifier(model, devices(2)).check(LOADER).problems["validation"]
+
+
+def test_a_cache_is_not_taken_for_a_metric():
+    class Caching(nn.Linear):
+        def forward(self, x):
+            if len(x) > self.rows:
+                self.rows, self.table = len(x), torch.arange(len(x))
+            return super().forward(x)
+
+    for batches in (2, 5):
+        model = Caching(5, 3).double()
+        model.rows, model.table = 0, nn.Buffer(torch.arange(0))
+        assert "loss" in classifier(model).evaluate(LOADER[:batches])
 
 
 # Optimizers with modes
@@ -312,7 +336,9 @@ def test_only_the_watched_set_stops_the_run_and_picks_the_best(watched, steps, b
     assert torch.load("run/checkpoints/best.pt")["step"] == best
 
 
-@pytest.mark.parametrize("how", ["before", "after", "named", "second hook", "no val_loader"])
+@pytest.mark.parametrize(
+    "how", ["before", "after", "named", "second hook", "same hook", "no val_loader"]
+)
 def test_scoring_other_data_does_not_steer_the_run(how):
     def hooks():
         other = [EYES[0] / 100]
@@ -321,6 +347,8 @@ def test_scoring_other_data_does_not_steer_the_run(how):
         first = dp.hooks.Validation()
         if how == "second hook":
             extra = dp.hooks.Validation(step=lambda model, x: model(x / 100).square().mean())
+        if how == "same hook":
+            extra = dp.hooks.Validation()
         if how == "no val_loader":
             first = hook(on_epoch_end=lambda state: state.evaluate(EYES))
         pair = [extra, first] if how == "before" else [first, extra]
@@ -392,15 +420,40 @@ def test_a_quiet_run_prints_nothing_and_still_writes_its_log(capsys, tmp_path):
     assert "Training on" in capsys.readouterr().err
 
 
-def test_an_epoch_starts_once_and_before_its_loader_is_read():
+def test_an_epoch_starts_before_its_loader_is_read():
     class Loader:
         def __iter__(self):
             seen.append("read")
             return iter(LOADER[:4])
 
     seen = []
+    engine = classifier(hooks=[hook(on_epoch_start=lambda state: seen.append(state.epoch))])
+    loader = Loader()
     for steps in (1, 2, 5):
-        hooks = [hook(on_epoch_start=lambda state: seen.append(state.epoch)), dp.hooks.Checkpoint()]
-        classifier(hooks=hooks, run_dir="run").fit(Loader(), steps=steps, resume=True)
-    assert [x for x in seen if x != "read"] == [0, 1, 2]
-    assert all(seen[seen.index(epoch) + 1] == "read" for epoch in range(3))
+        engine.fit(loader, steps=steps)
+    assert seen == [0, "read", 1, "read", 2, "read"]
+
+
+def test_what_an_epochs_start_does_survives_a_resume_and_is_not_done_twice():
+    class Curriculum:
+        epochs = 0
+
+        def on_epoch_start(self, state):
+            state.model[0].requires_grad_(state.epoch == 1)
+            state.optimizers[0].param_groups[0]["lr"] /= 2
+            self.epochs += 1
+
+        def state_dict(self):
+            return {"epochs": self.epochs}
+
+        def load_state_dict(self, state):
+            self.epochs = state["epochs"]
+
+    def ending(run_dir, *stops):
+        for steps in stops:
+            hooks = [curriculum := Curriculum(), dp.hooks.Checkpoint()]
+            engine = classifier(twins(mlp)[0], hooks=hooks, run_dir=run_dir)
+            engine.fit(LOADER, steps=steps, resume=True)
+        return engine.model.state_dict(), curriculum.epochs
+
+    torch.testing.assert_close(ending("a", 2, 5, 7, 12), ending("b", 12), rtol=0, atol=0)

@@ -1,10 +1,12 @@
 """Several updates in a step, and closures, against plain loops."""
 
+import copy
 import json
 import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -257,6 +259,62 @@ def test_a_checkpoint_of_other_updates_can_be_evaluated_but_not_continued():
     assert "loss" in engine.evaluate(recipes.shuffled())
     with pytest.raises(dp.UsageError, match=r"updates \['critic', 'generator'\].*without a name"):
         engine.fit(recipes.shuffled())
+
+
+def test_a_half_made_step_is_saved_even_if_the_step_before_it_was():
+    failing = hook(on_gradients=lambda state: 1 / (state.update != "generator"))
+    engine = recipes.engine_of(
+        "wgan-gp", "cpu", run_dir="run", hooks=[failing, dp.hooks.Checkpoint("1 step")]
+    )
+    with pytest.raises(ZeroDivisionError):
+        engine.fit(recipes.shuffled())
+    assert torch.load("run/checkpoints/last.pt")["unfinished_step"]["next_update"] == 1
+
+
+def test_an_update_that_is_never_finite_ends_the_run_although_others_succeed():
+    critic, generator = gan_updates(model := Gan().double())
+    dead = replace(generator, step=lambda *both: generator.step(*both) * torch.nan)
+    engine = engine_with(model, [critic, dead], hooks=[dp.hooks.Faults(most_in_a_row=3)])
+    with (
+        pytest.warns(RuntimeWarning),
+        pytest.raises(FloatingPointError, match="'generator' of step 6"),
+    ):
+        engine.fit(gan_batches([3, 4]), steps=9)
+
+
+def test_a_teacher_that_one_update_averages_through_data_is_not_raced():
+    def make():
+        return nn.ModuleList([student := mlp(), copy.deepcopy(student).requires_grad_(False)])
+
+    def distil(model, x, _):
+        for old, new in zip(model[1].parameters(), model[0].parameters(), strict=True):
+            old.data.lerp_(new.data, 0.3)
+        return (model[0](x) - model[1](x) - 1).square().mean()
+
+    def shrink(model, x, _):
+        return model[0](x).square().mean()
+
+    model, reference = twins(make)
+    optimizer, plain = (torch.optim.SGD(x[0].parameters(), 0.1) for x in (model, reference))
+    updates = [dp.Update(recipes.counting(x), optimizer) for x in (distil, shrink)]
+    engine_with(model, updates, ["cpu"] * 3).fit(labelled([3, 4, 5]), epochs=3)
+    for loss_of in (distil, shrink) * 3:
+        plain.zero_grad()
+        loss_of(reference, *joined(labelled([3, 4, 5]))).backward()
+        plain.step()
+    assert_same_weights(model, reference)
+
+
+def test_check_accepts_spectral_norm_and_undoes_a_steps_toggling():
+    def step(model, batch):
+        model[2].bias.requires_grad_(False)
+        return classify(model, batch)
+
+    model = mlp().double()
+    nn.utils.spectral_norm(model[0])
+    report = dp.Engine(model, "cpu,cpu", step=step).check(labelled([3, 4]))
+    assert "replication" not in report.problems
+    assert model[2].bias.requires_grad
 
 
 def test_evaluation_needs_a_step_of_its_own():

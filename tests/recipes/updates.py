@@ -83,6 +83,9 @@ class Sam(torch.optim.SGD):
         closure()
         for weight, original in zip(weights, originals, strict=True):
             weight.data.copy_(original)
+        self.descend()
+
+    def descend(self):
         super().step()
 
 
@@ -93,6 +96,17 @@ class SamFromScratch(Sam):
         self.zero_grad()
         closure()
         super().step(closure)
+
+
+class SamWrapper(Sam):
+    """Its momentum is in the optimizer that it wraps, which its own state dict leaves out."""
+
+    def __init__(self, weights, lr, momentum):
+        super().__init__(weights, lr, momentum)
+        self.base = torch.optim.SGD(self.param_groups)
+
+    def descend(self):
+        self.base.step()
 
 
 def lbfgs(model):
@@ -110,7 +124,7 @@ def engine_of(recipe, devices, **options):
         updates = gan_updates(model, drawing, scheduler=dp.warmup_and_decay("cosine", 1))
     else:
         model = nn.Sequential(nn.Linear(5, 8), nn.Dropout(0.2), nn.Linear(8, 3)).double()
-        optimizer = lbfgs(model) if recipe == "lbfgs" else Sam(model.parameters(), 0.1, 0.9)
+        optimizer = lbfgs(model) if recipe == "lbfgs" else SamWrapper(model.parameters(), 0.1, 0.9)
         updates = [dp.Update(classify, optimizer, closure=recipe == "sam")]
     return dp.Engine(model, devices, updates=updates, seed=3, default_hooks=False, **options)
 

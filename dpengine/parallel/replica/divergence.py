@@ -71,27 +71,36 @@ class CounterWatch:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._before = self._read()
+        self._tensors, self._numbers = self._read()
+        self._changed: set[str] | None = None
 
-    def changed(self) -> list[str]:
-        """A number that only rises by one counts calls, which is no measure of the samples."""
-        names = []
-        for name, now in self._read().items():
-            before = self._before.get(name, now)
-            is_call_count = isinstance(before, int) and now == before + 1
-            if now != before and not is_call_count:
-                names.append(name.removeprefix("model."))
-        return names
+    def accumulating(self) -> list[str]:
+        """Call it after each round. A cache is filled once, whereas these change in every round.
 
-    def _read(self) -> dict[str, object]:
+        A number must have risen twice, and by more than one, which would only count calls.
+        """
+        (tensors, numbers), is_first = self._read(), self._changed is None
+        written = {
+            name
+            for name, (shape, mark) in self._tensors.items()
+            if name in tensors and tensors[name][0] == shape and tensors[name][1] != mark
+        }
+        risen = {name for name, x in self._numbers.items() if numbers.get(name, x) > x + 1}
+        changed = written | risen
+        self._changed = changed if self._changed is None else changed & self._changed
+        self._tensors, self._numbers = tensors, numbers
+        return sorted(x.removeprefix("model.") for x in (written if is_first else self._changed))
+
+    def _read(self) -> tuple[dict[str, tuple[torch.Size, object]], dict[str, float]]:
         """An assignment to a tensor that is no buffer is taken for a kept result."""
-        buffers, marks = set(map(id, self._model.buffers())), dict[str, object]()
-        for name, x in state_of(self._model):
-            if not isinstance(x, Tensor):
-                marks[name] = x if x == x else "nan"
-            elif not (isinstance(x, nn.Parameter) or x.is_inference()):
-                marks[name] = (id(x) if id(x) in buffers else None, compat.version(x))
-        return marks
+        buffers, state = set(map(id, self._model.buffers())), dict(state_of(self._model))
+        tensors: dict[str, tuple[torch.Size, object]] = {
+            name: (x.shape, (id(x) if id(x) in buffers else None, compat.version(x)))
+            for name, x in state.items()
+            if isinstance(x, Tensor)
+            and not (isinstance(x, nn.Parameter) or x.is_inference() or x.is_nested)
+        }
+        return tensors, {name: x for name, x in state.items() if not isinstance(x, Tensor)}
 
 
 def flagged(flags: Mapping[K, Tensor | bool], device: torch.device) -> list[K]:

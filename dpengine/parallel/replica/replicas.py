@@ -83,8 +83,10 @@ class Replicas(Generic[M]):
         self._rollback_is_stale = False
         self._rollbacks: list[Rollback] = []
         self._trainable: list[bool] | None = None
-        self._written: dict[int, Tensor] | None = None
-        self._unproven: set[int] = set()
+        self._written: dict[int, Tensor] = {}
+        self.looks: dict[object, int] = {}
+        """For each function that trains, how often its forward has been checked for writes."""
+        self._fewest_looks = 0
 
     def sync(
         self, trial_calls: Iterable[Callable[[], object]] = (), may_skip: bool = False
@@ -163,7 +165,7 @@ class Replicas(Generic[M]):
         if self._reused_rollback and not self._rollback_is_stale:
             self._reused_rollback.save()
         else:
-            written = self._written or {}
+            written = self._written
             own = [x for x in self.tensors if not isinstance(x, nn.Parameter) or id(x) in written]
             self._reused_rollback, self._rollback_is_stale = Rollback(own, self._guard), False
         self._rollbacks = [self._reused_rollback]
@@ -204,28 +206,24 @@ class Replicas(Generic[M]):
 
         Replicas on the master's device would race on a shared weight that they write.
         """
-        known = (self._written or {}) | {id(weight): weight for weight in weights}
-        # A momentum encoder starts as a copy of the model, so its first update changes nothing.
-        # Frozen weights are therefore shared only after a second look.
-        first_seen = self.master.parameters() if self._written is None else ()
-        was_unproven, self._unproven = (
-            self._unproven,
-            {id(x) for x in first_seen if not x.requires_grad},
+        known = self._written | {id(weight): weight for weight in weights}
+        looks = min(
+            *self.looks.values(), max(map(_looks_needed, self.master.parameters()), default=1)
         )
-        if self._written is None or len(known) > len(self._written) or was_unproven:
-            self._written, self._rollback_is_stale = known, True
+        if len(known) > len(self._written) or looks > self._fewest_looks:
+            self._written, self._fewest_looks, self._rollback_is_stale = known, looks, True
             if self.devices[0] in self.devices[1:]:
                 self._guard = None
 
     def is_known_as_written(self, weight: Tensor) -> bool:
-        return id(weight) in (self._written or ())
+        return id(weight) in self._written
 
     def shares(self, tensor: Tensor) -> bool:
         """Whether replicas on this tensor's device use its storage, and not a copy."""
-        is_read_only = self._written is not None and id(tensor) not in self._written
-        return (
-            is_read_only and isinstance(tensor, nn.Parameter) and id(tensor) not in self._unproven
+        is_read_only = (
+            self._fewest_looks >= _looks_needed(tensor) and id(tensor) not in self._written
         )
+        return is_read_only and isinstance(tensor, nn.Parameter)
 
     def _can_watch_frozen(self) -> bool:
         if not (self.frozen_buckets and self._skipping.is_on and False in (self._trainable or ())):
@@ -291,6 +289,11 @@ class Replicas(Generic[M]):
             may_train = [x.requires_grad or isinstance(x, nn.Parameter) for x in self.tensors]
             for reducer in self._reducers:
                 reducer.bind([list(compress(row, may_train)) for row in self.rows])
+
+
+def _looks_needed(weight: Tensor) -> int:
+    """A momentum encoder starts as a copy of the model, so its first update changes nothing."""
+    return 1 if weight.requires_grad else 2
 
 
 def _as_leaf(tensor: Tensor, original: Tensor) -> Tensor:

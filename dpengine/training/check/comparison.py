@@ -74,7 +74,7 @@ def _first_batches(loader: Iterable[Any], count: int) -> list[Any]:
 def _check_validation(
     run: Run, rounds: Sequence[Sequence[Any]], training_round: Sequence[Any], report: CheckReport
 ) -> None:
-    has_own_step = run.validations[0].step is not None
+    has_own_step = run.validation.step is not None
     if not (rounds or has_own_step) and run.plans[0].optimization.owns_its_gradients:
         return
     step, tolerance = run.evaluation_step(None, None), _tolerance(run.learner.parameters())
@@ -110,7 +110,7 @@ class _Comparison:
         wanted = {id(x) for x in own.parameters() if x.requires_grad}
         self._trainable = {name: x for name, x in run.learner.named_parameters() if id(x) in wanted}
         self._tolerance = _tolerance(self._trainable.values())
-        self._differs_in_sequence = self._differs_as_one_batch = False
+        self._differs_in_sequence = self._differs_as_one_batch = self._was_compared_as_one = False
         self._noise = 0.0  # the largest that has explained a difference
 
     def add_round(self, batches: Sequence[Any]) -> None:
@@ -127,7 +127,10 @@ class _Comparison:
 
     def conclude(self) -> None:
         unreached = [x.removeprefix("model.") for x in self._trainable if x not in self._reached]
-        differs = self._differs_in_sequence, self._differs_as_one_batch
+        # Spectral norm advances with each call, so it differs in sequence and is still exact.
+        is_suspect = self._differs_as_one_batch or any(each.diverged for each in self._results)
+        is_exact = self._was_compared_as_one and not is_suspect
+        differs = self._differs_in_sequence and not is_exact, self._differs_as_one_batch
         if self._noise and not any(differs):
             self._note(
                 f"Rounding alone moves this model's gradient by {self._noise:.1e} or more on one "
@@ -173,7 +176,7 @@ class _Comparison:
         whole = reference.as_one(batches)
         if whole is None:
             return self._note("The batches differ in shape, so they were not compared as one.")
-        shards = [Shard(whole, 1)]
+        shards, is_random = [Shard(whole, 1)], grads is None
         with reference.undone(self._learner), ExitStack() as stack:
             try:
                 if grads is None:  # one batch would draw other dropout masks
@@ -188,6 +191,7 @@ class _Comparison:
                 )
             difference = _difference(grads, expected)
             self._report.as_one_batch = max(self._report.as_one_batch or 0, difference)
+            self._was_compared_as_one |= not is_random
             self._differs_as_one_batch |= not self._is_rounding(difference, shards, expected)
         return None
 

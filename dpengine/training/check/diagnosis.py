@@ -12,7 +12,7 @@ from dpengine.parallel.device.resolve import CPU
 from dpengine.parallel.replica import divergence
 from dpengine.training.check.report import CheckReport
 from dpengine.training.guards.inexact import inexactness
-from dpengine.training.guards.ported_script import IGNORED_LABEL
+from dpengine.training.losses.tokens import IGNORED_LABEL
 from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step_types import StepResult
 

@@ -111,13 +111,15 @@ def undone(model: nn.Module) -> Iterator[None]:
     """Afterwards, the model and its gradients are as they were."""
     graph = ModuleGraph(model)
     rollback = Rollback(graph.tensors, StructureGuard(graph.private.values()))
-    grads = [(tensor, tensor.grad) for tensor in graph.tensors if tensor.is_leaf]
+    grads = [
+        (tensor, tensor.grad, tensor.requires_grad) for tensor in graph.tensors if tensor.is_leaf
+    ]
     try:
         yield
     finally:
         rollback.restore(settings_too=True)
-        for tensor, grad in grads:
-            tensor.grad = grad
+        for tensor, grad, requires_grad in grads:
+            tensor.grad, tensor.requires_grad = grad, requires_grad
 
 
 def as_one(batches: Sequence[Any]) -> Any:

@@ -28,5 +28,5 @@ def guards_for(runner: ReplicaRunner, plan: UpdatePlan, quiet: bool = False) -> 
     if len(runner.devices) > 1:
         checks.append(DivergedState(runner, plan.function))
         checks += [] if quiet else [SerialReplicas(runner, plan.function)]
-    traps = [OwnBackward(runner), LeftInEvalMode(runner), TokenCounts(runner)]
+    traps = [OwnBackward(runner), LeftInEvalMode(runner, plan.optimization), TokenCounts(runner)]
     return checks if quiet else [*checks, InexactStep(runner), *traps]

@@ -1,20 +1,18 @@
 """Warnings for habits that are right in a loop on one device, and wrong under the Engine."""
 
 import inspect
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from dpengine.parallel.batch.containers import leaves
 from dpengine.parallel.replica.divergence import listed
 from dpengine.training.guards.guard import Guard
+from dpengine.training.losses import tokens
+from dpengine.training.optim.optimization import Optimization
+from dpengine.training.runner import ReplicaRunner
 from dpengine.training.step_types import StepResult
-
-IGNORED_LABEL = -100
 
 
 class OwnBackward(Guard):
@@ -44,8 +42,13 @@ class LeftInEvalMode(Guard):
 
     is_periodic = True
 
+    def __init__(self, runner: ReplicaRunner, optimization: Optimization) -> None:
+        super().__init__(runner)
+        self._optimization = optimization
+
     def check(self, result: StepResult, measured: Sequence[Any]) -> None:
-        if names := list(_trained_in_eval_mode(self._replicas.master.model)):
+        trained = {id(x) for x in self._optimization.parameters() if x.grad is not None}
+        if names := list(_trained_in_eval_mode(self._replicas.master.model, trained)):
             self._runner.warn(
                 f"{listed(names)} is trained in eval mode, in which pretrained models are often "
                 "loaded. So its dropout is off, and its BatchNorm keeps the old statistics. Call "
@@ -60,32 +63,26 @@ class TokenCounts(Guard):
 
     def measure(self, result: StepResult) -> Sequence[Any]:
         is_plain = set(result.loss.weighting.kinds) == {"tensor"}
-        self._is_due = is_plain and sum(map(len, result.rounds)) > 1
-        shards = [x for each in result.rounds for x in self._world.own(each)] * self._is_due
+        self._applies = is_plain and sum(map(len, result.rounds)) > 1
+        shards = [x for each in result.rounds if self._applies for x in self._world.own(each)]
         self._weights = [shard.weight for shard in shards]
-        return [_labelled_tokens(shard.batch) for shard in shards]
+        return [tokens.token_mark(shard.batch) for shard in shards]
 
     def check(self, result: StepResult, measured: Sequence[Any]) -> None:
-        if not self._is_due:
-            return
-        shares = [count / weight for count, weight in zip(measured, self._weights, strict=True)]
-        if self._world.sums_gradients:
-            shares = list(chain(*self._world.exchange("counting tokens", shares)))
-        if not all(math.isclose(share, shares[0]) for share in shares):
-            self._runner.warn(
-                "The batches have different numbers of labelled tokens, but their losses are "
-                "averaged as equals. Pass a step that returns dp.Mean(loss, (labels != -100).sum())"
-                ". For a model that predicts the next token, count labels[:, 1:]."
-            )
+        marks = [mark / weight for mark, weight in zip(measured, self._weights, strict=True)]
+        if self._applies and self._world.sums_gradients:
+            marks = list(chain(*self._world.exchange("counting tokens", marks)))
+        if tokens.are_unequal(marks):
+            self._runner.warn(tokens.UNEQUAL_TOKENS)
 
 
-def _trained_in_eval_mode(module: nn.Module, path: str = "") -> Iterator[str]:
+def _trained_in_eval_mode(module: nn.Module, trained: set[int], path: str = "") -> Iterator[str]:
     if type(module).train is not nn.Module.train:  # it decides on its parts' modes itself
         return
     for name, child in module.named_children():
         if child.training:
-            yield from _trained_in_eval_mode(child, f"{path}{name}.")
-        elif any(x.grad is not None for x in child.parameters()):
+            yield from _trained_in_eval_mode(child, trained, f"{path}{name}.")
+        elif not trained.isdisjoint(map(id, child.parameters())):
             layers = list(child.modules())[1:]
             if any(not x.training and _depends_on_mode(x) for x in layers):
                 yield path + name
@@ -96,20 +93,3 @@ def _depends_on_mode(module: nn.Module) -> bool:
         inspect.unwrap(inspect.getattr_static(type(module), "forward")), "__code__", None
     )
     return code is not None and "training" in code.co_names
-
-
-def _labelled_tokens(batch: Any) -> Tensor | int:
-    """Labels are a table of whole numbers under the key "labels", or one that marks padding."""
-    named = batch.get("labels") if isinstance(batch, Mapping) else None
-    if _is_table(named):
-        return (named != IGNORED_LABEL).sum()  # type: ignore[no-any-return,union-attr]
-    return -sum((x == IGNORED_LABEL).sum() for x in leaves(batch) if _is_table(x))
-
-
-def _is_table(value: Any) -> bool:
-    return (
-        type(value) is Tensor
-        and value.ndim > 1
-        and value.dtype is torch.long
-        and value.layout is torch.strided
-    )

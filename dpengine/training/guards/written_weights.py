@@ -28,6 +28,8 @@ class WrittenWeights(Guard):
         self._is_due = False
         self._before: list[tuple[Tensor, Tensor]] = []
         self._names: set[str] = set()
+        self._key = object()  # the guard itself would make a reference cycle
+        self._replicas.looks[self._key] = 0
 
     def before_forward(self, number: int) -> None:
         self._is_due, self._before = is_periodic_check_due(number), []
@@ -55,6 +57,7 @@ class WrittenWeights(Guard):
                 self._names.add(name)
                 if self._has_shared_weights and self._replicas.shares(weight):  # they have raced
                     result.diverged.append(name.removeprefix("model."))
+        self._replicas.looks[self._key] += self._is_due
         self._replicas.mark_as_written(new.values())
         if self._is_due and self._world.sums_gradients:
             self._compare_processes(result)

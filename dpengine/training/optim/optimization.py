@@ -17,7 +17,7 @@ from dpengine.log import logger, warn
 from dpengine.parallel.batch.containers import leaves
 from dpengine.parallel.batch.move import move
 from dpengine.parallel.device.flat import can_flatten
-from dpengine.training.optim import scheduler_state
+from dpengine.training.optim import scheduler_state, wrappers
 from dpengine.training.optim.closure import Closure, needs_closure, undone_on_error
 from dpengine.training.optim.modes import has_modes
 from dpengine.training.optim.norm import norm_of
@@ -75,7 +75,7 @@ class Optimization:
         self._overruled = dict(self._loaded.get("overruled", {}))
         return self.note_edits(self._groups_at_load)
 
-    def prepare(self, total_steps: int | None, edits: GroupValues) -> None:
+    def prepare(self, total_steps: int | None, epochs_made: int, edits: GroupValues) -> None:
         """Get ready for a `fit`, after which the run will have made `total_steps`."""
         if not self.optimizers:
             self.optimizers = [self._default_optimizer()]
@@ -88,17 +88,17 @@ class Optimization:
         if self._make_scheduler and not (is_same_schedule and self.schedulers):
             rates = [_copied(group["lr"]) for group in self._groups()]
             self._schedule(self._make_scheduler, total_steps)
+            self.end_epoch(epochs_made)
             if is_same_schedule:  # a hook may have changed them too
                 for group, rate in zip(self._groups(), rates, strict=True):
                     group["lr"] = rate
         if self._first_owed is not None:
             self.step_schedulers(self._first_owed)
-        for (number, place, name), value in edits.items():  # made after `load`, so they prevail
-            self.optimizers[number].param_groups[place][name] = value
+        self.set_group_values(edits)  # made after `load`, so they prevail
 
     def defaults_in_force(self, number: int) -> dict[str, Any]:
         """An optimizer's defaults, after any that a checkpoint has overruled."""
-        defaults = self.optimizers[number].defaults.items()
+        defaults = getattr(self.optimizers[number], "defaults", {}).items()
         return {name: self._overruled.get(_named(number, 0, name), x) for name, x in defaults}
 
     def parameters(self) -> list[Tensor]:
@@ -167,6 +167,7 @@ class Optimization:
             "first_owed": self._first_owed,
             "scheduled_steps": self._scheduled_steps,
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "inner_optimizers": list(map(wrappers.inner_state_of, self.optimizers)),
             "schedulers": list(map(scheduler_state.state_of, own_schedulers)),
             "settings": self._settings,
             "overruled": self._overruled,
@@ -175,10 +176,10 @@ class Optimization:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes effect at the next `fit`: an engine that only evaluates has no optimizer."""
         self._settings = self._settings or self._present_settings()
-        if state["types"] == [type(x).__name__ for x in self.optimizers]:
-            for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-                if has_modes(optimizer):  # its eval mode needs the state that goes with the weights
-                    optimizer.load_state_dict(copy.deepcopy(saved))
+        is_alike = state["types"] == [type(x).__name__ for x in self.optimizers]
+        if is_alike and any(map(has_modes, self.optimizers)):
+            # An eval mode needs the state that goes with the weights.
+            self._load_optimizers(copy.deepcopy(state))
         self._loaded, self._groups_at_load = state, self.group_values()
 
     def group_values(self) -> GroupValues:
@@ -189,6 +190,10 @@ class Optimization:
             for name, x in group.items()
             if _is_setting(x) and name != "params"
         }
+
+    def set_group_values(self, values: GroupValues) -> None:
+        for (number, place, name), value in values.items():
+            self.optimizers[number].param_groups[place][name] = value
 
     def note_edits(self, before: GroupValues) -> GroupValues:
         """Return what has been changed since those `group_values`, which is now in force."""
@@ -218,11 +223,9 @@ class Optimization:
                     f"The checkpoint has {len(saved)} {name} but the Engine has {len(own)}. "
                     "Build the Engine as it was when the checkpoint was saved."
                 )
-            for part, state in zip(own, saved, strict=False):
-                if name == "schedulers":
-                    scheduler_state.load(part, state)
-                else:
-                    part.load_state_dict(state)
+        self._load_optimizers(self._loaded)
+        for scheduler, state in zip(self.schedulers, self._loaded["schedulers"], strict=False):
+            scheduler_state.load(scheduler, state)
         self._updates, self._scheduled_steps = (
             self._loaded["updates"],
             self._loaded["scheduled_steps"],
@@ -231,7 +234,13 @@ class Optimization:
         self._compare_settings(self._loaded.get("settings", {}))
         self._loaded = None
         for optimizer in self.optimizers if self._updates else []:
-            compat.mark_as_stepped(optimizer)
+            for each in (optimizer, *wrappers.inner_optimizers(optimizer).values()):
+                compat.mark_as_stepped(each)
+
+    def _load_optimizers(self, saved: dict[str, Any]) -> None:
+        inner = saved.get("inner_optimizers") or [{}] * len(self.optimizers)
+        for each in zip(self.optimizers, saved["optimizers"], inner, strict=False):
+            wrappers.load(*each)
 
     def _present_settings(self) -> dict[str, Any]:
         values = self.group_values()
@@ -298,12 +307,12 @@ class Optimization:
                     f"lr=0.1), not {optimizer!r}."
                 )
         for scheduler in self.schedulers:
-            if isinstance(scheduler, ReduceLROnPlateau):
+            if needs_a_score(scheduler):
                 raise UsageError(
-                    "scheduler= is stepped after every update, but ReduceLROnPlateau needs a "
-                    "score. Pass hooks=[dp.hooks.Schedule(scheduler)] instead."
+                    f"scheduler= is stepped after every update, but {type(scheduler).__name__} "
+                    "needs a score. Pass hooks=[dp.hooks.Schedule(scheduler)] instead."
                 )
-            if getattr(scheduler, "optimizer", None) not in self.optimizers:
+            if not schedules_any(scheduler, self.optimizers):
                 raise UsageError(
                     f"{scheduler!r} is not a scheduler of the Engine's optimizer. Pass the "
                     "optimizer that it was made for as optimizer=."
@@ -330,7 +339,18 @@ def move_to(learner: nn.Module, optimizers: Sequence[Optimizer], device: torch.d
         left_host = {id(tensor) for tensor in tensors if tensor.is_cpu}
         learner.to(device)
     for optimizer in optimizers:
-        _move_state(optimizer, left_host)
+        for each in (optimizer, *wrappers.inner_optimizers(optimizer).values()):
+            _move_state(each, left_host)
+
+
+def schedules_any(scheduler: object, optimizers: Sequence[Optimizer]) -> bool:
+    inner = [x for each in optimizers for x in wrappers.inner_optimizers(each).values()]
+    return getattr(scheduler, "optimizer", None) in [*optimizers, *inner]
+
+
+def needs_a_score(scheduler: object) -> bool:
+    """timm's scheduler for plateaus wraps torch's."""
+    return isinstance(getattr(scheduler, "lr_scheduler", scheduler), ReduceLROnPlateau)
 
 
 def _advance(scheduler: Any, updates: int) -> None:

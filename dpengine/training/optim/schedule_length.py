@@ -13,8 +13,9 @@ from torch.optim.lr_scheduler import ConstantLR, LinearLR, LRScheduler
 from dpengine.parallel.replica.introspection import parts
 
 # Where torch's and timm's schedulers keep a number of steps.
-_LENGTHS = ("T_max", "total_steps", "total_iters", "t_initial", "milestones")
+_LENGTHS = ("T_max", "total_steps", "total_iters", "t_initial", "T_0", "step_size", "milestones")
 _MARGIN = 1.25
+_LONG_EPOCH = 10  # steps
 
 
 class RunLength(NamedTuple):
@@ -24,6 +25,7 @@ class RunLength(NamedTuple):
     batches: int
     epochs: int
     loader: object
+    batches_per_step: int
 
 
 def advice_on(scheduler: object, run: RunLength) -> str | None:
@@ -31,16 +33,20 @@ def advice_on(scheduler: object, run: RunLength) -> str | None:
     if getattr(scheduler, "t_in_epochs", False):  # timm's, which is told of the epochs
         return None
     kind, lengths = type(scheduler).__name__, list(_stated_lengths(scheduler))
-    if 1 < max(lengths, default=0) == run.epochs < run.steps / _MARGIN:
+    longest = max(lengths, default=0)
+    is_far_too_short = longest <= run.epochs <= run.steps / _LONG_EPOCH
+    if longest > 1 and (is_far_too_short or longest == run.epochs < run.steps / _MARGIN):
         return (
-            f"{kind} is made for {run.epochs} steps, which is the number of epochs, but it is "
+            f"{kind} seems to count epochs, of which this run has {run.epochs}, but it is "
             f"stepped after each of {run.steps} updates. To step it after each epoch, pass "
             "hooks=[dp.hooks.Schedule(scheduler)] in place of scheduler=."
         )
     if run.batches < _MARGIN * run.steps:
         return None
-    is_too_long = any(_MARGIN * run.steps <= length <= run.batches for length in lengths)
-    if is_too_long or any(_counts_batches(x, run) for x in _values_in_functions(scheduler)):
+    is_too_long = any(
+        _MARGIN * run.steps <= length <= run.batches + run.epochs for length in lengths
+    )
+    if is_too_long or _counts_batches(list(_values_in_functions(scheduler)), run):
         return (
             f"{kind} seems to count batches, of which this run has {run.batches}. A step takes "
             f"several, so the run ends after {run.steps} steps, before the schedule does. Pass "
@@ -81,5 +87,9 @@ def _values_in_functions(scheduler: object) -> Iterator[object]:
         yield from _values_in_functions(inner)
 
 
-def _counts_batches(value: object, run: RunLength) -> bool:
-    return value is run.loader or (type(value) in (int, float) and value == run.batches > 2)
+def _counts_batches(values: list[object], run: RunLength) -> bool:
+    """A function that holds the loader may also divide its length by the batches in a step."""
+    numbers = [x for x in values if type(x) in (int, float)]
+    if run.batches > 2 and run.batches in numbers:
+        return True
+    return any(x is run.loader for x in values) and run.batches_per_step not in numbers
