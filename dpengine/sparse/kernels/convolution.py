@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dpengine.sparse.kernel_map import KernelMap
+from dpengine.sparse.kernels.choice import kernels_for
 from dpengine.sparse.kernels.memory import empty
 from dpengine.sparse.kernels.products import Results, all_at_once, result_width, run_by_run
 from dpengine.sparse.kernels.route import BLOCK, Route
+from dpengine.sparse.kernels.tables import TableMap
 
 CPU_BYTES, DEVICE_BYTES = 2**24, 2**29
 """The memory that a layer works in, unless a single tile needs more."""
@@ -18,7 +20,7 @@ NARROW = 64 * 64
 and spares the interpreter lock."""
 
 
-def convolve(features: Tensor, kernel: Tensor, pairs: KernelMap) -> Tensor:
+def convolve(features: Tensor, kernel: Tensor, pairs: KernelMap | TableMap) -> Tensor:
     """out[u] = sum over offsets k of features[u + offset k] @ kernel[k]. Follows autocast."""
     kind, dtype = features.device.type, kernel.dtype
     if torch.is_autocast_enabled(kind) and features.dtype != torch.float64:
@@ -33,12 +35,14 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, features: Tensor, kernel: Tensor, pairs: KernelMap, dtype: torch.dtype
+        ctx: Any, features: Tensor, kernel: Tensor, pairs: KernelMap | TableMap, dtype: torch.dtype
     ) -> Tensor | None:
         kernel = kernel.to(dtype)  # in here, so that a gradient summed in fp32 stays in it
         ctx.save_for_backward(features, kernel)
         ctx.set_materialize_grads(False)
         ctx.pairs = pairs
+        if isinstance(pairs, TableMap):
+            return kernels_for(features.device, dtype).multiply(pairs.forward, features, kernel)
         return _multiply(pairs, features.contiguous(), kernel, None)[0]
 
     @staticmethod
@@ -48,6 +52,11 @@ class _Convolution(torch.autograd.Function):
             return None, None, None, None
         features, kernel = ctx.saved_tensors
         wants_features, wants_kernel, *_ = ctx.needs_input_grad
+        if isinstance(ctx.pairs, TableMap):
+            kernels, (forward, backward) = kernels_for(grad.device, grad.dtype), ctx.pairs
+            for_features = kernels.multiply(backward, grad, kernel.mT) if wants_features else None
+            for_kernel = kernels.outer(forward, features, grad) if wants_kernel else None
+            return for_features, for_kernel, None, None
         grads = _multiply(
             ctx.pairs.reversed(),
             grad.contiguous(),

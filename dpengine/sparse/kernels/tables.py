@@ -4,7 +4,7 @@ Their shapes depend only on the numbers of rows. So they are built without a wai
 and a CUDA graph can hold them.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -28,6 +28,18 @@ class TableMap(NamedTuple):
 
     def reversed(self) -> "TableMap":
         return TableMap(self.backward, self.forward)
+
+
+class Kernels(Protocol):
+    """The three functions below, or another implementation of them."""
+
+    def search(
+        self, keys: Tensor, rows: Tensor, targets: Tensor, offsets: Tensor
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def multiply(self, table: Table, rows: Tensor, kernel: Tensor) -> Tensor: ...
+
+    def outer(self, table: Table, rows: Tensor, partners: Tensor) -> Tensor: ...
 
 
 def search(keys: Tensor, rows: Tensor, targets: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
