@@ -18,7 +18,7 @@ def launch(
     grid: tuple[int, ...],
     tensors: tuple[Tensor, ...],
     counts: tuple[int, ...],
-    **constants: int | str,
+    **constants: int | str | None,
 ) -> None:
     """Run on the tensors' device and its current stream. `counts` never cause a compilation.
 

@@ -15,7 +15,7 @@ KEY_BITS = 31
 
 SCRATCH_BYTES = 2**25
 """The most memory for the weight gradient's partial sums."""
-ENOUGH_PROGRAMS = 1024
+ENOUGH_PROGRAMS = 4096
 """To fill a large GPU several times over, since some offsets have far more pairs than others."""
 SPLIT_ROWS = 512
 """The fewest targets that are worth a partial sum of their own."""
@@ -63,7 +63,7 @@ def multiply(table: Table, rows: Tensor, kernel: Tensor) -> Tensor:
 
 
 def outer(table: Table, rows: Tensor, partners: Tensor) -> Tensor:
-    """As `tables.outer`. One launch makes partial sums, and a second adds them if there are many."""
+    """As `tables.outer`. One launch makes partial sums, and a second adds them up."""
     (volume, count), inner, width = table.sources.shape, rows.shape[1], partners.shape[1]
     if partners.shape[0] != count or partners.dtype != rows.dtype:
         raise ValueError(f"The partners should be {count} rows of {rows.dtype}.")
@@ -95,7 +95,7 @@ def _splits(count: int, programs_each: int, bytes_each: int) -> int:
     return max(1, min(useful, SCRATCH_BYTES // bytes_each))
 
 
-def _settings(tile: tiles.Tile, dtype: torch.dtype) -> dict[str, int | str]:
+def _settings(tile: tiles.Tile, dtype: torch.dtype) -> dict[str, int | str | None]:
     is_exact = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     return {
         "tile_rows": tile.rows,
@@ -104,6 +104,7 @@ def _settings(tile: tiles.Tile, dtype: torch.dtype) -> dict[str, int | str]:
         "precision": "ieee" if is_exact else "tf32",  # Triton's default, which half types ignore
         "num_warps": tile.warps,
         "num_stages": tile.stages,
+        "maxnreg": tile.registers,
     }
 
 

@@ -79,7 +79,8 @@ def multiply(
             source = tl.load(sources + offset * target_count + target, is_target, other=0)
             channel = chunk * tile_inner + tl.arange(0, tile_inner)
             left = _gather(rows, source - 1, source > 0, row_stride, channel, inner)
-            matrix = kernel + tl.where(is_mirrored != 0, volume - 1 - offset, offset) * offset_stride
+            number = tl.where(is_mirrored != 0, volume - 1 - offset, offset)
+            matrix = kernel + number * offset_stride
             weights = matrix + channel[:, None] * inner_stride + column[None, :] * width_stride
             right = tl.load(weights, (channel < inner)[:, None] & is_column[None, :], other=0.0)
             total = tl.dot(left, right, total, input_precision=precision)
