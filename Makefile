@@ -10,11 +10,11 @@ SYNTHETIC := runs/synthetic-scans
 STEPS ?= 450
 
 # Two files at a time. Idle OpenMP threads would spin on the other's core.
-pytest = OMP_WAIT_POLICY=PASSIVE $(1)/python -m pytest -m "not minkowski and not pretend" \
+pytest = OMP_WAIT_POLICY=PASSIVE $(1)/python -m pytest -m "not minkowski and not pretend and not triton" \
 	-n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-cuda minkowski test-minkowski test-free-threaded test-torch-versions
-.PHONY: test-package lint bench bench-free-threaded gpu-check
+.PHONY: test-triton test-package lint bench bench-free-threaded gpu-check
 
 demo: $(INSTALLED)
 	$(if $(DATA),,$(BIN)/dpengine kitti synthesize --out $(SYNTHETIC))
@@ -32,6 +32,11 @@ test-cuda: $(CUDA)/.installed
 	$(call rehearse) -m "(gpu or pretend) and not minkowski" \
 		--gpus 0,1,2,3 --gpus 2,1 --gpus 3,0,3 --gpus 0,cpu,1
 	$(call rehearse,--no-peers) -m "gpu and not minkowski" -k gpus-
+
+# The Triton kernels without a GPU. A process can either interpret them or compile them.
+test-triton: $(CUDA)/.installed
+	TRITON_INTERPRET=1 $(CUDA)/bin/python -m pytest -n 2 -m triton tests/sparse/test_fused.py
+	$(CUDA)/bin/python -m pytest -n 2 -m triton tests/sparse/test_fused_compilation.py
 
 $(CUDA)/.installed: setup.cfg
 	test -x $(CUDA)/bin/python || $(PYTHON) -m venv $(CUDA)

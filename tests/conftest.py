@@ -2,6 +2,7 @@
 
 import os
 import signal
+from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -73,6 +74,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs CUDA: run `make test-cuda`")
     if item.get_closest_marker("pretend") and not cuda_rehearsal:
         pytest.skip("needs pretend GPUs: run `make test-cuda`")
+    if item.get_closest_marker("triton") and not find_spec("triton"):
+        pytest.skip("needs Triton: run `make test-triton`")
 
 
 @pytest.fixture(autouse=True)
