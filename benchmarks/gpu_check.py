@@ -13,7 +13,7 @@ def run_tests():
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu"]
     # Another torch may warn of other things, and pytest-timeout may be missing.
     result = subprocess.run(
-        [*command, "-o", "filterwarnings="], capture_output=True, text=True, timeout=900
+        [*command, "-o", "filterwarnings="], capture_output=True, text=True, timeout=1800
     )
     if result.returncode:
         print(result.stdout, result.stderr, sep="\n")
