@@ -35,7 +35,7 @@ def for_outer(inner: int, width: int, itemsize: int, is_aligned: bool) -> Tile:
         return Tile(128 // itemsize, 32, 32, warps=4, stages=7)
     if itemsize == 4:
         # From 64 input channels on, sm_90 uses a TF32 instruction that can't read transposed rows.
-        return Tile(32, 32, 64, warps=4, stages=7, registers=255)
+        return Tile(16, 32, 64, warps=4, stages=7, registers=255)
     if narrower <= 64:
         return Tile(64, 64, 64, warps=4, stages=7)
     return Tile(32, 128, 128, warps=8, stages=7)
