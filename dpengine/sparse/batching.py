@@ -22,8 +22,12 @@ def register_sparse_type(
     cls: type | str,
     move: Callable[[Any, torch.device], Any],
     build: Callable[[Any, Tensor, Tensor], Any],
+    count: Callable[[Any], int] = lambda x: clouds.count(coordinates_of(x)),
 ) -> None:
-    """`build(like, features, coordinates)` makes a tensor with the stride of `like`."""
+    """`build(like, features, coordinates)` makes a tensor with the stride of `like`.
+
+    `count` gives the number of clouds in a part to be joined, whose last ones may have no rows.
+    """
 
     def select(x: Any, start: int, stop: int) -> Any:
         coordinates = coordinates_of(x)
@@ -31,7 +35,11 @@ def register_sparse_type(
         return build(x, x.F[rows], clouds.select(coordinates, start, stop))
 
     def join(parts: Sequence[Any]) -> Any:
-        coordinates = clouds.join([coordinates_of(x) for x in parts])
+        coordinates = torch.cat([coordinates_of(x) for x in parts])
+        row = first = 0
+        for x in parts:
+            coordinates[row : row + len(x.F), 0] += first
+            row, first = row + len(x.F), first + count(x)
         return build(parts[0], torch.cat([x.F for x in parts]), coordinates)
 
     batch_type = BatchType(

@@ -1,13 +1,14 @@
 """Builds kernel maps: the pairs of input and output rows for each offset of a kernel."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dpengine.parallel.device.transfer import to_device
 from dpengine.sparse.kernels.memory import empty
 from dpengine.sparse.kernels.route import Route, lay_out
-from dpengine.sparse.keys import Box, Packing
 
 
 class KernelMap(NamedTuple):
@@ -33,50 +34,53 @@ class KernelMap(NamedTuple):
         return KernelMap(self.backward, self.forward, self.centre)
 
 
-def map_between(inputs: Tensor, outputs: Tensor, box: Box, size: int, dilation: int) -> KernelMap:
-    """The map of a kernel over rows of (cloud, x, y, z) in a box, in units of the input's stride.
+def map_between(inputs: Tensor, outputs: Tensor, offsets: list[int]) -> KernelMap:
+    """The map of a kernel. Through offset k, an output reads the input with key `output + k`.
 
-    Offset k is ix + size * (iy + size * iz). Odd sizes are centred; even ones start at 0.
+    The keys and the offsets come from one `Packing`, with room for every offset.
     """
-    if outputs is inputs and size % 2:
+    volume = len(offsets)
+    is_symmetric = volume > 1 and volume % 2 and offsets == [-x for x in reversed(offsets)]
+    if outputs is inputs and is_symmetric:
         # Around the same cells, the offsets after the centre mirror those before it.
-        before = _neighbours(inputs, inputs, box, size, dilation, size**3 // 2)
+        before = neighbours(inputs, inputs, offsets, volume // 2)
         centre = before.new_zeros(1, len(inputs))
-        after = _inverse(before.flip(0), len(inputs))
-        table = torch.cat([before, centre, after], out=empty(before, size**3, len(inputs)))
+        after = inverse_table(before.flip(0), len(inputs))
+        table = torch.cat([before, centre, after], out=empty(before, volume, len(inputs)))
         return KernelMap.of(*lay_out(table))
-    table = _neighbours(inputs, outputs, box, size, dilation, size**3)
-    return KernelMap.of(*lay_out(table, _inverse(table, len(inputs))))
+    table = neighbours(inputs, outputs, offsets, volume)
+    return KernelMap.of(*lay_out(table, inverse_table(table, len(inputs))))
 
 
-def _neighbours(
-    inputs: Tensor, outputs: Tensor, box: Box, size: int, dilation: int, offsets: int
-) -> Tensor:
-    """For the first `offsets` offsets of each output, the input row from 1, or 0 for none."""
-    packing = Packing(box, margin=size * dilation)
-    input_keys = packing.pack(inputs)
-    output_keys = input_keys if outputs is inputs else packing.pack(outputs)
-    keys, order = input_keys.sort()
+def neighbours(inputs: Tensor, outputs: Tensor, offsets: list[int], count: int) -> Tensor:
+    """For the first `count` offsets of each output, the input row from 1, or 0 for none."""
+    if not len(inputs):
+        return outputs.new_zeros(count, len(outputs), dtype=torch.int32)
+    keys, order = inputs.sort()
     rows = order.int() + 1
-    steps = (torch.arange(size, device=keys.device) - size // 2 * (size % 2)) * dilation
-    _, _, y_stride, z_stride = packing.strides
-    lines = (steps[:, None] * z_stride + steps * y_stride).flatten()[: -(-offsets // size)]
+    length = _line_length(offsets)
+    lines = to_device(torch.tensor(offsets[:count:length], device="cpu"), keys.device)
 
     # The cells of a line along x have consecutive keys, so one search serves the whole line.
-    wanted = lines[:, None] + steps[0] + output_keys
+    wanted = lines[:, None] + outputs
+    place = torch.searchsorted(keys, wanted).flatten()
     found = []
-    for along in range(size):
-        if along == 0 or dilation > 1:
-            place = torch.searchsorted(keys, wanted).flatten()
+    for _ in range(length):
         place.clamp_max_(len(keys) - 1)
         hit = keys.index_select(0, place) == wanted.flatten()
         found.append((rows.index_select(0, place) * hit).view_as(wanted))
         place += hit
-        wanted += dilation
-    return torch.stack(found, dim=1).flatten(0, 1)[:offsets]
+        wanted += 1
+    return torch.stack(found, dim=1).flatten(0, 1)[:count]
 
 
-def _inverse(table: Tensor, sources: int) -> Tensor:
+def _line_length(offsets: list[int]) -> int:
+    """The greatest length that cuts the offsets into lines of consecutive keys."""
+    starts = [k for k in range(1, len(offsets)) if offsets[k] != offsets[k - 1] + 1]
+    return math.gcd(len(offsets), *starts)
+
+
+def inverse_table(table: Tensor, sources: int) -> Tensor:
     """The table from the other end. Column 0 collects the entries that have no source."""
     targets = torch.arange(1, table.shape[1] + 1, dtype=table.dtype, device=table.device)
     inverse = table.new_zeros(len(table), sources + 1)

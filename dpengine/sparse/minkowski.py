@@ -21,6 +21,11 @@ _this_thread = threading.local()
 
 def import_minkowski() -> Any:
     """The MinkowskiEngine module. Its last release can't import itself on Python 3.10 or later."""
+    if getattr(sys.modules.get("MinkowskiEngine"), "__name__", None) == "dpengine.minkowski":
+        raise UsageError(
+            "The real MinkowskiEngine is hidden by dpengine.minkowski.install(). Use the built-in "
+            "back end, which has the same weights, or call dpengine.minkowski.uninstall() first."
+        )
     needs_alias = "MinkowskiEngine" not in sys.modules and not hasattr(collections, "Sequence")
     if needs_alias:
         vars(collections)["Sequence"] = collections.abc.Sequence

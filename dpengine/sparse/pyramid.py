@@ -3,9 +3,10 @@
 It is packed into a single tensor when it is pickled or copied to another device.
 """
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from dpengine.sparse.kernel_map import KernelMap
 from dpengine.sparse.kernels.route import Route, Shape
 from dpengine.sparse.keys import Box
 
+T = TypeVar("T")
+
 
 class MapKey(NamedTuple):
     stride: int
@@ -23,9 +26,16 @@ class MapKey(NamedTuple):
     dilation: int
 
 
+class Level(NamedTuple):
+    """Names a set of coordinates: its stride along each axis, and a name among those strides."""
+
+    strides: tuple[int, ...]
+    name: str = ""
+
+
 class _Outline(NamedTuple):
     box: Box
-    strides: list[int]
+    strides: list[int | Level]
     routes: dict[MapKey, list[Shape]]
     sizes: list[int]
 
@@ -38,19 +48,34 @@ class Pyramid:
     """
 
     box: Box
-    coordinates: dict[int, Tensor]
-    """By stride."""
+    """Once aligned to a level's strides, it holds that level."""
+    coordinates: dict[int | Level, Tensor]
+    """By stride for the ordinary levels: unnamed, in three dimensions, with one stride."""
     maps: dict[MapKey, KernelMap] = field(default_factory=dict)
+    """Those of cubic kernels between ordinary levels."""
+    points: dict[Level, Tensor] = field(default_factory=dict)
+    """Rows of real-valued coordinates, which travel beside the rest."""
+    derived: dict[Hashable, Any] = field(default_factory=dict)
+    """All other maps and tables. They don't travel, and are built again when needed."""
+
+    def remember(self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self.derived:
+            self.derived[key] = build()
+        return cast(T, self.derived[key])
 
     def to(self, device: torch.device) -> "Pyramid":
         """A copy, even on the same device: what is built on it later isn't added to this one."""
-        if next(iter(self.coordinates.values())).device == device:
-            return Pyramid(self.box, self.coordinates.copy(), self.maps.copy())
+        points = {level: to_device(rows, device) for level, rows in self.points.copy().items()}
+        coordinates = self.coordinates.copy()
+        if not coordinates or next(iter(coordinates.values())).device == device:
+            return Pyramid(self.box, coordinates, self.maps.copy(), points)
         outline, values = self._pack()
-        return _unpack(outline, to_device(values, device))
+        return _unpack(outline, to_device(values, device), points)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, self._pack()
+        if not self.coordinates:
+            return Pyramid, (self.box, {}, {}, self.points)
+        return _unpack, (*self._pack(), self.points)
 
     def _pack(self) -> tuple[_Outline, Tensor]:
         # The maps are copied first, in case another thread is adding levels and maps.
@@ -62,11 +87,14 @@ class Pyramid:
         return outline, torch.cat(tensors)
 
 
-def _unpack(outline: _Outline, values: Tensor) -> Pyramid:
+def _unpack(
+    outline: _Outline, values: Tensor, points: dict[Level, Tensor] | None = None
+) -> Pyramid:
     tensors, per_route = iter(values.split(outline.sizes)), len(Route._fields) - 1
-    coordinates = {stride: next(tensors).view(-1, 4) for stride in outline.strides}
+    columns = len(outline.box.low)
+    coordinates = {stride: next(tensors).view(-1, columns) for stride in outline.strides}
     maps = {
         key: KernelMap.of(*(Route(shape, *islice(tensors, per_route)) for shape in shapes))
         for key, shapes in outline.routes.items()
     }
-    return Pyramid(outline.box, coordinates, maps)
+    return Pyramid(outline.box, coordinates, maps, points or {})

@@ -1,6 +1,7 @@
 """The built-in sparse tensor."""
 
 import copy
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from dpengine.errors import UsageError
 from dpengine.parallel.device.transfer import to_device
 from dpengine.sparse.batching import register_sparse_type
 from dpengine.sparse.grid import Grid
-from dpengine.sparse.keys import Box, distinct_rows
+from dpengine.sparse.keys import Box, first_occurrences
 from dpengine.sparse.pyramid import Pyramid
 
 
@@ -29,11 +30,10 @@ class SparseTensor:
         self.unique_index: Tensor | None = None
         self.inverse_mapping: Tensor | None = None
         box = Box.around(coordinates)
-        first, inverse = distinct_rows(coordinates, box)
+        first, inverse = first_occurrences(coordinates, box)
         if len(first) < len(coordinates):
-            self.unique_index, order = first.sort()
-            self.inverse_mapping = order.argsort()[inverse]
-            features, coordinates = features[self.unique_index], coordinates[self.unique_index]
+            self.unique_index, self.inverse_mapping = first, inverse
+            features, coordinates = features[first], coordinates[first]
         self.features = features
         self.grid = Grid(Pyramid(box, {tensor_stride: coordinates}), tensor_stride)
 
@@ -55,7 +55,7 @@ class SparseTensor:
         """The coordinates, by MinkowskiEngine's name."""
         return self.coordinates
 
-    def with_features(self, features: Tensor, grid: Grid | None = None) -> "SparseTensor":
+    def with_features(self, features: Tensor, grid: Grid | None = None) -> Self:
         """Other features on the same coordinates, sharing the maps that were built for them."""
         grid = grid or self.grid
         if features.shape[:1] != grid.coordinates.shape[:1]:
@@ -69,7 +69,7 @@ class SparseTensor:
         result.unique_index = result.inverse_mapping = None
         return result
 
-    def to(self, device: torch.device | str) -> "SparseTensor":
+    def to(self, device: torch.device | str) -> Self:
         features = to_device(self.features, torch.device(device))
         if features.device == self.features.device:
             return self
@@ -110,11 +110,19 @@ def require_rows(features: Tensor, coordinates: Tensor) -> None:
             f"shape {tuple(coordinates.shape)}. Features come first, then coordinates; "
             "voxelize() and batch_coordinates() make them from points."
         )
+    require_features(features, coordinates)
+    require_32_bits(coordinates)
+
+
+def require_features(features: Tensor, coordinates: Tensor) -> None:
     if features.ndim != 2 or len(features) != len(coordinates):
         raise UsageError(
             f"{len(coordinates)} coordinates need features of shape ({len(coordinates)}, "
             f"channels), not {tuple(features.shape)}."
         )
+
+
+def require_32_bits(coordinates: Tensor) -> None:
     if coordinates.dtype == torch.int64 and not torch.equal(coordinates, coordinates.int().long()):
         raise UsageError("Coordinates must fit in 32 bits. Centre the cloud, or use larger voxels.")
 
@@ -124,7 +132,7 @@ def _require_same_coordinates(x: SparseTensor, y: SparseTensor) -> None:
         raise UsageError(f"{x} and {y} have different coordinates. Combine tensors of one level.")
 
 
-def _move(x: SparseTensor, device: torch.device) -> SparseTensor:
+def move(x: SparseTensor, device: torch.device) -> SparseTensor:
     moved = copy.copy(x.to(device))
     # A batch that the loader keeps must not keep the maps that the step builds.
     moved.grid = moved.grid.to(moved.features.device)
@@ -133,7 +141,7 @@ def _move(x: SparseTensor, device: torch.device) -> SparseTensor:
 
 register_sparse_type(
     SparseTensor,
-    move=_move,
+    move=move,
     build=lambda like, features, coordinates: SparseTensor(
         features, coordinates, like.tensor_stride
     ),

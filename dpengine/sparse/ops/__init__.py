@@ -1,0 +1,1 @@
+"""Operations on grids and rows of features, in any number of dimensions."""
