@@ -123,7 +123,7 @@ def grid_origins(grid: Grid) -> tuple[Grid, Tensor]:
 def rows_by_cloud(coordinates: Tensor, origin: Grid) -> list[Tensor]:
     """The rows of each cloud, from cloud 0 to the last one that has an origin."""
     clouds, order = coordinates[:, 0].long().sort(stable=True)
-    count = int(origin.coordinates[-1, 0]) + 1 if len(origin.coordinates) else 0
+    count = int(origin.coordinates[:, 0].max()) + 1 if len(origin.coordinates) else 0
     ends = torch.searchsorted(clouds, torch.arange(count + 1, device=clouds.device)).tolist()
     return [order[start:stop] for start, stop in pairwise(ends)]
 
