@@ -1,0 +1,82 @@
+"""Joins clouds into a batch. Arrays may be torch's or NumPy's."""
+
+import logging
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dpengine.errors import UsageError
+
+Device = torch.device | str | None
+
+
+def batched_coordinates(
+    coords: Sequence[Any], dtype: torch.dtype = torch.int32, device: Device = None
+) -> Tensor:
+    """All clouds' rows, each after its cloud's number. An integer `dtype` rounds down."""
+    clouds = [torch.as_tensor(cloud) for cloud in coords]
+    if len({cloud.shape[1:] for cloud in clouds}) != 1 or clouds[0].ndim != 2:
+        raise UsageError(
+            "Expected a list of clouds, each of shape (points, axes) with the same axes, not "
+            f"shapes {[tuple(cloud.shape) for cloud in clouds[:4]]}."
+        )
+    if not dtype.is_floating_point:
+        clouds = [cloud.floor() if cloud.is_floating_point() else cloud for cloud in clouds]
+    rows = [pad(cloud.to(dtype), (1, 0), value=number) for number, cloud in enumerate(clouds)]
+    return torch.cat(rows).to(device)
+
+
+def sparse_collate(
+    coords: Sequence[Any],
+    feats: Sequence[Any],
+    labels: Sequence[Any] | None = None,
+    dtype: torch.dtype = torch.int32,
+    device: Device = None,
+) -> tuple[Any, ...]:
+    """The batch's coordinates, its features and, if given, its labels."""
+    if (sizes := list(map(len, coords))) != list(map(len, feats)):
+        raise UsageError(
+            f"The clouds have {sizes} coordinates but {list(map(len, feats))} rows of features."
+        )
+    batch = batched_coordinates(coords, dtype, device), _joined(feats)
+    if labels is None:
+        return batch
+    are_arrays = all(isinstance(x, Tensor | np.ndarray) for x in labels)
+    return *batch, _joined(labels) if are_arrays else list(labels)
+
+
+def batch_sparse_collate(
+    data: Sequence[Sequence[Any]], dtype: torch.dtype = torch.int32, device: Device = None
+) -> tuple[Any, ...]:
+    """A loader's `collate_fn`, for samples of (coordinates, features, labels)."""
+    coords, feats, *labels = zip(*data, strict=True)
+    return sparse_collate(coords, feats, labels[0] if labels else None, dtype, device)
+
+
+class SparseCollation:
+    """As `batch_sparse_collate`, but ends a batch before it exceeds `limit_numpoints`."""
+
+    def __init__(
+        self, limit_numpoints: int = -1, dtype: torch.dtype = torch.int32, device: Device = None
+    ) -> None:
+        self.limit_numpoints, self.dtype, self.device = limit_numpoints, dtype, device
+
+    def __call__(self, list_data: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+        limit, totals = self.limit_numpoints, accumulate(len(sample[0]) for sample in list_data)
+        kept = sum(total <= limit or limit <= 0 for total in totals)
+        if not kept:
+            raise UsageError(f"The batch's first cloud exceeds limit_numpoints={limit}. Raise it.")
+        if kept < len(list_data):
+            logging.getLogger(__name__).warning(
+                "Only %d of %d clouds fit in limit_numpoints=%d.", kept, len(list_data), limit
+            )
+        return batch_sparse_collate(list_data[:kept], self.dtype, self.device)
+
+
+def _joined(arrays: Sequence[Any]) -> Tensor:
+    return torch.cat([torch.atleast_1d(torch.as_tensor(array)) for array in arrays])

@@ -1,0 +1,74 @@
+"""Keeps one point of each voxel."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dpengine.errors import UsageError
+from dpengine.minkowski.manager import CoordinateManager, dimension_of
+
+
+def sparse_quantize(
+    coordinates: Any,
+    features: Any = None,
+    labels: Any = None,
+    ignore_label: int = -100,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_maps_only: bool = False,
+    quantization_size: Any = None,
+    device: torch.device | str = "cpu",
+) -> Any:
+    """The voxels of a cloud's points, and the features and label of the first point in each.
+
+    A voxel whose points have different labels gets `ignore_label`. `return_index` adds the first
+    point of each voxel, and `return_inverse` the voxel of each point. Coordinates and these maps
+    are torch tensors; features and labels keep their type.
+    """
+    points = torch.as_tensor(coordinates)
+    if points.ndim != 2 or any(x is not None and len(x) != len(points) for x in (features, labels)):
+        raise UsageError(
+            "sparse_quantize takes coordinates of shape (points, axes), here "
+            f"{tuple(points.shape)}, and a row of features and a label for each point."
+        )
+    if quantization_size is not None:
+        if isinstance(coordinates, np.ndarray) and not points.is_floating_point():
+            points = points.double()  # as NumPy would divide them
+        size = torch.as_tensor(quantization_size, dtype=torch.float64, device=points.device)
+        if not (size > 0).all() or size.numel() not in (1, points.shape[1]):
+            raise UsageError(
+                "quantization_size must be a number above zero, or one for each axis, not "
+                f"{quantization_size}."
+            )
+        points = points / size.to(torch.promote_types(points.dtype, torch.float32))
+    manager = CoordinateManager(points.shape[1])
+    key, (first, inverse) = manager.insert_and_map(pad(points.to(device), (1, 0)))
+    if return_maps_only:
+        return (first, inverse) if return_inverse else first
+    results = [manager.get_coordinates(key)[:, 1:].contiguous()]
+    if features is not None:
+        results.append(_take(features, first))
+    if labels is not None:
+        given = torch.as_tensor(labels, device=first.device)
+        is_disputed = (given != given[first][inverse]).reshape(len(given), given.shape[1:].numel())
+        results.append(voted := _take(labels, first))
+        voted[_as_index(inverse[is_disputed.any(dim=1)], voted)] = ignore_label
+    results += [first] * return_index + [inverse] * return_inverse
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def unique_coordinate_map(coordinates: Tensor, tensor_stride: int = 1) -> tuple[Tensor, Tensor]:
+    """The first row of each distinct row of coordinates, and each row's place among those."""
+    manager = CoordinateManager(dimension_of(coordinates))
+    return manager.insert_and_map(coordinates, tensor_stride)[1]
+
+
+def _take(array: Any, rows: Tensor) -> Any:
+    return array[_as_index(rows, array)]
+
+
+def _as_index(rows: Tensor, array: Any) -> Any:
+    return rows.to(array.device) if isinstance(array, Tensor) else rows.cpu().numpy()
