@@ -15,6 +15,7 @@ from dpengine.training.run_dir import holds_a_run
 _MAY_CHANGE_ON_RESUME = {
     *("data", "labels", "remission_max", "steps", "epochs"),
     *("backend", "precision", "workers", "tta", "validate_every", "validation_scans"),
+    "cuda_graphs",
 }
 
 

@@ -23,14 +23,23 @@ from dpengine.errors import InexactWarning, UsageError
 from dpengine.kitti.dataset import SemanticKitti
 from dpengine.kitti.folders import Scan
 from dpengine.kitti.recipe import Recipe
+from dpengine.lidar.features import CHANNELS
 from dpengine.lidar.pictures import Pictures
 from dpengine.lidar.schedules import SCHEDULES
-from dpengine.lidar.steps import Views, prediction_step, scoring_step, training_step
+from dpengine.lidar.steps import (
+    Views,
+    capturable_step,
+    prediction_step,
+    scoring_step,
+    training_step,
+)
 from dpengine.log import is_main_process, logger, plural
 from dpengine.sparse.models.minkunet import PLANS
+from dpengine.sparse.prebuilt import MapBuilder
 from dpengine.sparse.samples import collate
 from dpengine.training.run_dir import holds_a_run
 from dpengine.training.state import State
+from dpengine.training.step_functions import Step
 
 LocalDevices = Sequence[torch.device]
 """This process's devices."""
@@ -64,12 +73,17 @@ def train(
 
     torch.manual_seed(recipe.seed)
     model, recorder = recipe.model(), _Recorder(recipe)
+    step: Step = partial(
+        training_step, weight=weight, point_power=recipe.point_power, lovasz=recipe.lovasz
+    )
+    if is_graphed := recipe.cuda_graphs and _can_capture(recipe, places):
+        build_maps = MapBuilder(model, CHANNELS[recipe.features])
+        step = capturable_step(build_maps, weight, recipe.point_power)
     engine = Engine(
         model,
         places,
-        step=partial(
-            training_step, weight=weight, point_power=recipe.point_power, lovasz=recipe.lovasz
-        ),
+        step=step,
+        cuda_graphs=is_graphed,
         optimizer=torch.optim.AdamW(
             model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True
         ),
@@ -129,6 +143,20 @@ class TrainedModel:
     def _batches(self, dataset: SemanticKitti, indices: Sequence[int], title: str) -> "tqdm[Views]":
         loader = _one_by_one(dataset, indices, self._recipe, self._engine.devices)
         return tqdm(loader, title, unit="scan", disable=None if is_main_process() else True)
+
+
+def _can_capture(recipe: Recipe, places: LocalDevices) -> bool:
+    """If not, it says why."""
+    obstacles = {
+        "no device is a CUDA GPU": all(place.type != "cuda" for place in places),
+        "the Lovász loss reads the GPU. Pass --lovasz 0": recipe.lovasz,
+        "synced BatchNorm joins the replicas": recipe.sync_bn,
+        "the point-voxel network reads the GPU": recipe.network != "minkunet",
+        "MinkowskiEngine reads the GPU. Pass --backend builtin": recipe.backend != "builtin",
+    }
+    if reason := next((reason for reason, applies in obstacles.items() if applies), None):
+        logger.info(f"The step runs eagerly, without CUDA graphs, because {reason}")
+    return reason is None
 
 
 def open_split(recipe: Recipe, split: str, **options: bool) -> SemanticKitti:

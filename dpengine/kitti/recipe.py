@@ -95,6 +95,7 @@ class Recipe:
     validation_scans: int | None = _setting(
         None, whole(1).or_none("all"), "the most to score during training, spread over the split"
     )
+    cuda_graphs: bool = _setting(False, SWITCH, "replay each GPU's step as a CUDA graph")
 
     def __post_init__(self) -> None:
         for name, setting in SETTINGS.items():

@@ -5,6 +5,7 @@ They take a `PointVoxelNet`, or any model that maps `(features, coordinates)` to
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +16,12 @@ from dpengine.lidar.lovasz import lovasz_softmax
 from dpengine.lidar.scoring import accuracy, class_iou, confusion_matrix, mean_iou
 from dpengine.parallel.device.transfer import to_device
 from dpengine.sparse.models.point_voxel import PointVoxelNet
+from dpengine.sparse.padded import PaddedTensor
+from dpengine.sparse.prebuilt import MapBuilder
 from dpengine.sparse.voxels import IGNORED, to_points
 from dpengine.training.losses.criteria import counted
 from dpengine.training.losses.quantity import Mean, Quantity, Sum
+from dpengine.training.step_functions import PreparedStep
 
 Batch = Mapping[str, Tensor]
 Views = Batch | Sequence[Batch]
@@ -50,6 +54,23 @@ def training_step(
     return Mean(loss, shares.sum())
 
 
+def capturable_step(
+    build_maps: MapBuilder, weight: Tensor | None = None, point_power: float = 0
+) -> PreparedStep:
+    """`training_step` for `cuda_graphs=True`. It builds the maps and pads the batch first."""
+
+    def prepare(model: nn.Module, batch: Batch) -> dict[str, Any]:
+        x = build_maps.padded(batch["features"], batch["coordinates"])
+        padded = {"labels": x.pad(batch["labels"], IGNORED), "points": x.pad(batch["points"], 1)}
+        own_weight = None if weight is None else to_device(weight, x.features.device)
+        return padded | {"padded": x, "weight": own_weight}
+
+    def step(model: nn.Module, batch: dict[str, Any]) -> Quantity:
+        return training_step(model, batch, batch["weight"], point_power)
+
+    return PreparedStep(prepare, step)
+
+
 def scoring_step(
     model: nn.Module, batch: Views, classes: Sequence[str]
 ) -> dict[str, Quantity | Tensor]:
@@ -79,6 +100,8 @@ def prediction_step(model: nn.Module, batch: Views) -> Tensor:
 
 def _logits(model: nn.Module, batch: Batch) -> Tensor:
     """A row for each point from a `PointVoxelNet`, else for each voxel."""
+    if isinstance(padded := batch.get("padded"), PaddedTensor):
+        return torch.as_tensor(model(padded.unpack()).F)
     inputs = [batch["features"], batch["coordinates"]]
     if not isinstance(model, PointVoxelNet):
         return torch.as_tensor(model(*inputs))

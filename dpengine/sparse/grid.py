@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dpengine.errors import UsageError
-from dpengine.sparse.kernel_map import KernelMap, map_between, neighbours
+from dpengine.sparse.kernel_map import AnyMap, map_between, neighbours
 from dpengine.sparse.keys import Box, Offsets, Packing, distinct_rows, per_column
 from dpengine.sparse.pyramid import Level, MapKey, Pyramid
 from dpengine.sparse.window import box_offsets
@@ -83,7 +83,7 @@ class Grid:
             )
         return output
 
-    def map_to(self, output: "Grid", size: int, dilation: int) -> KernelMap:
+    def map_to(self, output: "Grid", size: int, dilation: int) -> AnyMap:
         """The map of a cubic kernel from this grid to itself or a coarser one."""
         if self.special or output.special:
             steps = tuple(stride * dilation for stride in self.level.strides)
@@ -100,7 +100,7 @@ class Grid:
             maps[key] = map_between(keys, output_keys, offsets)
         return maps[key]
 
-    def map_through(self, output: "Grid", offsets: Offsets) -> KernelMap:
+    def map_through(self, output: "Grid", offsets: Offsets) -> AnyMap:
         """The map by which each output reads this grid's rows at these offsets from it."""
         return self.pyramid.remember(
             ("map", self.key, output.key, offsets),

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from dpengine.parallel.device.transfer import to_device
+from dpengine.sparse.kernels.choice import is_fused, kernels_for
 from dpengine.sparse.kernels.memory import empty
 from dpengine.sparse.kernels.route import Route, lay_out
+from dpengine.sparse.kernels.tables import Table, TableMap
 
 
 class KernelMap(NamedTuple):
@@ -34,13 +36,19 @@ class KernelMap(NamedTuple):
         return KernelMap(self.backward, self.forward, self.centre)
 
 
-def map_between(inputs: Tensor, outputs: Tensor, offsets: list[int]) -> KernelMap:
+AnyMap = KernelMap | TableMap
+"""The plain layers take the first kind, and the fused kernels the second."""
+
+
+def map_between(inputs: Tensor, outputs: Tensor, offsets: list[int]) -> AnyMap:
     """The map of a kernel. Through offset k, an output reads the input with key `output + k`.
 
     The keys and the offsets come from one `Packing`, with room for every offset.
     """
     volume = len(offsets)
     is_symmetric = volume > 1 and volume % 2 and offsets == [-x for x in reversed(offsets)]
+    if is_fused(inputs.device, torch.float32):
+        return _tables_between(inputs, outputs, offsets, bool(outputs is inputs and is_symmetric))
     if outputs is inputs and is_symmetric:
         # Around the same cells, the offsets after the centre mirror those before it.
         before = neighbours(inputs, inputs, offsets, volume // 2)
@@ -50,6 +58,19 @@ def map_between(inputs: Tensor, outputs: Tensor, offsets: list[int]) -> KernelMa
         return KernelMap.of(*lay_out(table))
     table = neighbours(inputs, outputs, offsets, volume)
     return KernelMap.of(*lay_out(table, inverse_table(table, len(inputs))))
+
+
+def _tables_between(
+    inputs: Tensor, outputs: Tensor, offsets: list[int], is_symmetric: bool
+) -> TableMap:
+    def table(sources: Tensor, targets: Tensor, steps: Tensor) -> Table:
+        search = kernels_for(sources.device, torch.float32).search
+        found, sort_keys = search(*sources.sort(), targets, steps)
+        return Table(found, sort_keys.argsort(stable=True).int())
+
+    steps = to_device(torch.tensor(offsets, device="cpu"), inputs.device)
+    forward = table(inputs, outputs, steps)
+    return TableMap(forward, forward.mirrored() if is_symmetric else table(outputs, inputs, -steps))
 
 
 def neighbours(inputs: Tensor, outputs: Tensor, offsets: list[int], count: int) -> Tensor:

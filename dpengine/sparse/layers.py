@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from dpengine.errors import UsageError, require_positive
+from dpengine.parallel.batchnorm.masked import call_masked
 from dpengine.sparse.grid import Grid
-from dpengine.sparse.kernel_map import KernelMap
+from dpengine.sparse.kernel_map import AnyMap
 from dpengine.sparse.kernels.convolution import convolve
 from dpengine.sparse.tensor import SparseTensor
 
@@ -64,7 +65,7 @@ class Convolution(nn.Module):
     def _fan_channels(self) -> int:
         return self.in_channels
 
-    def _route(self, grid: Grid) -> tuple[Grid, KernelMap]:
+    def _route(self, grid: Grid) -> tuple[Grid, AnyMap]:
         output = grid.coarser(self.stride)
         return output, grid.map_to(output, self.kernel_size, self.dilation)
 
@@ -75,7 +76,7 @@ class ConvolutionTranspose(Convolution):
     def _fan_channels(self) -> int:
         return self.out_channels
 
-    def _route(self, grid: Grid) -> tuple[Grid, KernelMap]:
+    def _route(self, grid: Grid) -> tuple[Grid, AnyMap]:
         output = grid.finer(self.stride)
         return output, output.map_to(grid, self.kernel_size, self.dilation).reversed()
 
@@ -88,6 +89,8 @@ class BatchNorm(nn.Module):
         self.bn = nn.BatchNorm1d(num_features, **options)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        if padding := x.grid.pyramid.padding_at(x.grid.stride):
+            return x.with_features(call_masked(self.bn, x.features, padding))
         return x.with_features(self.bn(x.features))
 
 

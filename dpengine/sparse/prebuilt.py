@@ -1,10 +1,18 @@
 """Builds a model's kernel maps before its forward pass, for example in a loader's workers."""
 
+from collections.abc import Sequence
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dpengine.errors import UsageError
+from dpengine.parallel.device.transfer import to_device
+from dpengine.sparse.grid import Grid
+from dpengine.sparse.kernels.choice import is_fused
 from dpengine.sparse.layers import Convolution
+from dpengine.sparse.levels import levels_of, strides_of, tables_of
+from dpengine.sparse.padded import PaddedTensor, pad_to_bucket
+from dpengine.sparse.pyramid import MapKey, Pyramid
 from dpengine.sparse.tensor import SparseTensor
 
 
@@ -39,3 +47,28 @@ class MapBuilder:
             grid = x.grid.coarser(stride)
             grid.map_to(grid.coarser(output_stride // stride), size, dilation)
         return x
+
+    def padded(self, features: Tensor, coordinates: Tensor) -> PaddedTensor:
+        """A batch with all its maps, padded to one of a few shapes, for `cuda_graphs=True`.
+
+        Call it in the first part of a `dp.PreparedStep`. In the second, give the model the result's
+        `unpack()`. The result's `pad(labels, -100)` pads labels to match.
+        """
+        return pad_to_bucket(features, coordinates, self._keys)
+
+
+def tensor_with_maps(features: Tensor, coordinates: Tensor, keys: Sequence[MapKey]) -> SparseTensor:
+    """As `SparseTensor(features, coordinates)`. A GPU builds these maps too, with one wait."""
+    if not (features.is_cuda and len(coordinates)):
+        return SparseTensor(features, coordinates)
+    coordinates = to_device(coordinates.int(), features.device)
+    box, levels = levels_of(coordinates, strides_of(keys))
+    if len(levels[1]) == len(coordinates):
+        x = SparseTensor._on_grid(features, Grid(Pyramid(box, {1: coordinates}), 1))
+    else:  # the constructor knows which of the duplicates to keep
+        x = SparseTensor(features, coordinates)
+    levels[1] = x.coordinates
+    x.grid.pyramid.coordinates.update(levels.items())
+    if is_fused(features.device, torch.float32):
+        x.grid.pyramid.maps.update(tables_of(box, levels, keys))
+    return x

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
+from dpengine.parallel.batchnorm.padding import Padding
 from dpengine.parallel.device.transfer import to_device
-from dpengine.sparse.kernel_map import KernelMap
+from dpengine.sparse.kernel_map import AnyMap, KernelMap
+from dpengine.sparse.kernels.choice import is_fused
 from dpengine.sparse.kernels.route import Route, Shape
 from dpengine.sparse.keys import Box
 
@@ -51,12 +53,16 @@ class Pyramid:
     """Once aligned to a level's strides, it holds that level."""
     coordinates: dict[int | Level, Tensor]
     """By stride for the ordinary levels: unnamed, in three dimensions, with one stride."""
-    maps: dict[MapKey, KernelMap] = field(default_factory=dict)
+    maps: dict[MapKey, AnyMap] = field(default_factory=dict)
     """Those of cubic kernels between ordinary levels."""
     points: dict[Level, Tensor] = field(default_factory=dict)
     """Rows of real-valued coordinates, which travel beside the rest."""
     derived: dict[Hashable, Any] = field(default_factory=dict)
     """All other maps and tables. They don't travel, and are built again when needed."""
+
+    def padding_at(self, stride: int) -> Padding | None:
+        """Which of a level's rows are padding, if any are."""
+        return None
 
     def remember(self, key: Hashable, build: Callable[[], T]) -> T:
         if key not in self.derived:
@@ -69,7 +75,7 @@ class Pyramid:
         coordinates = self.coordinates.copy()
         if not coordinates or next(iter(coordinates.values())).device == device:
             return Pyramid(self.box, coordinates, self.maps.copy(), points)
-        outline, values = self._pack()
+        outline, values = self._pack(with_maps=not is_fused(device, torch.float32))
         return _unpack(outline, to_device(values, device), points)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,9 +83,11 @@ class Pyramid:
             return Pyramid, (self.box, {}, {}, self.points)
         return _unpack, (*self._pack(), self.points)
 
-    def _pack(self) -> tuple[_Outline, Tensor]:
+    def _pack(self, with_maps: bool = True) -> tuple[_Outline, Tensor]:
+        """The fused kernels' tables don't travel, since a GPU builds them without a wait."""
         # The maps are copied first, in case another thread is adding levels and maps.
-        maps, coordinates = self.maps.copy(), self.coordinates.copy()
+        every_map, coordinates = self.maps.copy(), self.coordinates.copy()
+        maps = {key: x for key, x in every_map.items() if with_maps and isinstance(x, KernelMap)}
         tensors = [level.flatten() for level in coordinates.values()]
         tensors += [x for pairs in maps.values() for route in pairs.routes for x in route[1:]]
         shapes = {key: [route.shape for route in pairs.routes] for key, pairs in maps.items()}
@@ -93,7 +101,7 @@ def _unpack(
     tensors, per_route = iter(values.split(outline.sizes)), len(Route._fields) - 1
     columns = len(outline.box.low)
     coordinates = {stride: next(tensors).view(-1, columns) for stride in outline.strides}
-    maps = {
+    maps: dict[MapKey, AnyMap] = {
         key: KernelMap.of(*(Route(shape, *islice(tensors, per_route)) for shape in shapes))
         for key, shapes in outline.routes.items()
     }

@@ -37,6 +37,13 @@ class SparseTensor:
         self.features = features
         self.grid = Grid(Pyramid(box, {tensor_stride: coordinates}), tensor_stride)
 
+    @classmethod
+    def _on_grid(cls, features: Tensor, grid: Grid) -> Self:
+        """On coordinates that are known to be distinct, so nothing waits for the device."""
+        x = object.__new__(cls)
+        x.features, x.grid, x.unique_index, x.inverse_mapping = features, grid, None, None
+        return x
+
     @property
     def coordinates(self) -> Tensor:
         return self.grid.coordinates

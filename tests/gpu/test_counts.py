@@ -1,4 +1,4 @@
-"""What a routine step of ResNet-50 asks of the busiest of eight pretend GPUs."""
+"""What a routine step of ResNet-50, or of MinkUNet, asks of the busiest pretend GPU."""
 
 import json
 
@@ -30,3 +30,22 @@ def test_launches_copies_waits_and_traffic():
     assert graphed["launches"] + graphed["copies"] + graphed["graphs"] <= 80
     assert frozen["MB sent"] <= 1 < 94 < eager["MB sent"]
     assert synced["launches"] <= 1400
+
+
+SPARSE_PROGRAM = """
+import json
+from benchmarks.sparse_cost import counts, two_scans
+
+print(json.dumps([counts(two_scans(), cuda_graphs=each) for each in (False, True)]))
+"""
+
+
+def test_launches_and_waits_of_minkunet_on_the_fused_kernels():
+    output, status = python(
+        "-c", SPARSE_PROGRAM, CUDA_REHEARSAL_GPUS="2", CUDA_REHEARSAL_VALUES="0"
+    )
+    assert status == 0, output
+    eager, graphed = json.loads(output.splitlines()[-1])
+    assert (eager["waits"], graphed["waits"], graphed["graphs"]) == (2, 2, 2)
+    assert eager["launches"] <= 1200
+    assert graphed["launches"] + graphed["copies"] + graphed["graphs"] <= 250

@@ -4,6 +4,7 @@ The inputs are mostly small whole numbers. Their sums are exact in any order, so
 the oracle's after one rounding.
 """
 
+import copy
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,11 +13,14 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from dpengine import sparse
 from dpengine.sparse.kernels import choice, self_check, tables
 from dpengine.sparse.kernels.convolution import convolve
 from dpengine.sparse.kernels.tables import Table
+from tests.oracle import cloud, collated
 from tests.pretend import cuda_rehearsal
 from tests.sparse.table_maps import SIDE, random_cells, table_map
+from tests.sparse.test_sparse import TINY
 
 HALVES = [torch.float16, torch.bfloat16]
 DTYPES = [torch.float32, *HALVES]
@@ -272,3 +276,22 @@ def test_a_cuda_graph_replays_the_kernels(fused, device):
     rows.normal_()
     graph.replay()
     assert_equal(replayed, run())
+
+
+@pytest.mark.timeout(280)
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_whole_network_equals_the_plain_layers(device, monkeypatch, is_padded):
+    coordinates, features, _ = collated([cloud(40, 12), cloud(25, 12, seed=1)])
+    reference = sparse.MinkUNet(2, 3, TINY).eval()
+    model = copy.deepcopy(reference).to(device)
+    with monkeypatch.context() as plain:
+        plain.setenv(choice.SWITCH, "0")
+        build_maps = sparse.MapBuilder(reference, 2)
+        expected = reference.double()(features, coordinates)
+        expected.square().sum().backward()
+    inputs = features.float().to(device), coordinates.to(device)
+    output = model(build_maps.padded(*inputs).unpack()).F[:65] if is_padded else model(*inputs)
+    output.square().sum().backward()
+    found = [output, *(x.grad for x in model.parameters())]
+    wanted = [expected.float(), *(x.grad.float() for x in reference.parameters())]
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5, check_device=False)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from dpengine import _torch_compat as compat
 from dpengine.errors import InexactWarning
 from dpengine.parallel.batchnorm.layers import Layer
+from dpengine.parallel.batchnorm.padding import padding_of
 
 
 class Call(NamedTuple):
@@ -45,7 +46,7 @@ def intercepted(
     **kwargs: Any,
 ) -> Any:
     """Call a layer's forward, with `normalize` wherever it takes statistics of the batch."""
-    with _Interception(normalize) as interception:
+    with Interception(normalize) as interception:
         output = forward(*args, **kwargs)
     if not interception.seen and layer.uses_batch_statistics:
         warnings.warn(
@@ -64,19 +65,25 @@ def watching_for_unsynced(warn: Callable[[str], None]) -> AbstractContextManager
         warn("F.batch_norm is called outside a BatchNorm layer, where it can't be synced.")
         return F.batch_norm(*call)
 
-    return _Interception(normalize)
+    return Interception(normalize)
 
 
-class _Interception(TorchFunctionMode):
+class Interception(TorchFunctionMode):
     """Replaces `F.batch_norm` in this thread."""
 
-    def __init__(self, normalize: Callable[[Call], Tensor]) -> None:
-        self._normalize = normalize
+    def __init__(self, normalize: Callable[[Call], Tensor], takes_padding: bool = False) -> None:
+        self._normalize, self._takes_padding = normalize, takes_padding
         self.seen = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm:
             self.seen = True
             if (call := Call(*args, **kwargs or {})).training:
-                return self._normalize(call)
+                return self._without_padding(call)
         return func(*args, **kwargs or {})
+
+    def _without_padding(self, call: Call) -> Tensor:
+        if self._takes_padding or not (padding := padding_of(call.input)):
+            return self._normalize(call)
+        output = self._normalize(call._replace(input=call.input[: int(padding.rows)]))
+        return F.pad(output, (0, 0, 0, len(call.input) - len(output)))

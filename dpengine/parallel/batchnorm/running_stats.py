@@ -10,11 +10,12 @@ from torch import Tensor
 
 from dpengine import _torch_compat as compat
 from dpengine.parallel.batchnorm.layers import Layer
+from dpengine.parallel.batchnorm.padding import RowCount, padding_of
 from dpengine.parallel.device.transfer import to_device
 from dpengine.parallel.forward_override import forwards_replaced
 from dpengine.parallel.world import World
 
-Call = tuple[int, int, float]
+Call = tuple[int, int | RowCount, float]
 """One call of a layer: its place among the layers, the values in a channel, and the momentum."""
 
 
@@ -123,7 +124,7 @@ def _plan(calls: list[list[Call]], widths: list[int], like: Tensor, world: World
     totals = [[[0.0, 0.0, 1.0] for _ in widths] for _ in calls]
     for own, its_calls in zip(totals, calls, strict=True):
         for place, rows, momentum in its_calls:
-            own[place][0] += rows
+            own[place][0] += int(rows)
             own[place][1] += 1
             own[place][2] *= 1 - momentum
     by_layer = torch.tensor(totals, dtype=torch.float64, device="cpu")
@@ -176,5 +177,6 @@ class _Counter:
         rows = values.numel() // layer.num_features if isinstance(values, Tensor) else 2**20
         if layer.training and rows and layer.momentum != 0:
             momentum = layer.momentum or 1 / float(layer.num_batches_tracked)
-            self._calls.append((self._place, rows, momentum))
+            padding = padding_of(values)
+            self._calls.append((self._place, padding.rows if padding else rows, momentum))
         return output

@@ -20,6 +20,10 @@ class Table(NamedTuple):
     is_mirrored: bool = False
     """Whether row k of `sources` goes with the kernel's kth matrix from the end."""
 
+    def mirrored(self) -> "Table":
+        """The way back of a symmetric map, which is the same through the opposite offsets."""
+        return self._replace(is_mirrored=True)
+
 
 class TableMap(NamedTuple):
     forward: Table

@@ -12,6 +12,8 @@ from dpengine.errors import UsageError
 from dpengine.parallel.device.current import current_device
 from dpengine.sparse.kernels.indexing import select_rows
 from dpengine.sparse.models.backends import Backend, get_backend
+from dpengine.sparse.prebuilt import tensor_with_maps
+from dpengine.sparse.pyramid import MapKey
 from dpengine.sparse.tensor import require_rows
 
 
@@ -38,6 +40,11 @@ PLANS = {
 
 _ENCODER = [(f"conv{n}p{2 ** (n - 1)}s2", f"bn{n}", f"block{n}") for n in range(1, 5)]
 _DECODER = [(f"convtr{n}p{2 ** (8 - n)}s2", f"bntr{n}", f"block{n + 1}") for n in range(4, 8)]
+_MAPS = [
+    *(MapKey(stride, stride, 3, 1) for stride in (1, 2, 4, 8, 16)),
+    *(MapKey(stride, 2 * stride, 2, 1) for stride in (1, 2, 4, 8)),
+]
+"""Those of all layers but the stem."""
 
 
 class MinkUNet(nn.Module):
@@ -91,11 +98,17 @@ class MinkUNet(nn.Module):
                 raise UsageError("MinkUNet takes (features, coordinates), or one sparse tensor.")
             return self._run(features)
         require_rows(features, coordinates)
-        x = get_backend(self.backend).tensor(features, coordinates)
+        x = self._tensor(features, coordinates)
         output = self._run(x).F
         if len(output) == len(features):
             return output
         return select_rows(output, x.inverse_mapping.long())
+
+    def _tensor(self, features: Tensor, coordinates: Tensor) -> Any:
+        if self.backend != "builtin":
+            return get_backend(self.backend).tensor(features, coordinates)
+        keys = dict.fromkeys([MapKey(1, 1, self.plan.stem_size, 1), *_MAPS])
+        return tensor_with_maps(features, coordinates, list(keys))
 
     def _run(self, x: Any, after: Callable[[int, Any], Any] = lambda stage, x: x) -> Any:
         """`after` may change the output of the stem, which is stage 0, and of stages 1 to 8."""

@@ -75,7 +75,7 @@ class PointVoxelNet(nn.Module):
             points = own + select_rows(x.F, rows)
             return layers.with_features(x, x.F + pool(own, rows, len(x.F)).to(x.F.dtype))
 
-        voxel_logits = self.unet._run(layers.tensor(features, coordinates), meet).F
+        voxel_logits = self.unet._run(self.unet._tensor(features, coordinates), meet).F
         logits = select_rows(voxel_logits, rows) + self.head(points)
         places = kept.cumsum(0) * kept - 1
         return {"logits": to_points(logits, places, 0), "features": to_points(points, places, 0)}

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from dpengine.sparse.grid import Grid
-from dpengine.sparse.kernel_map import KernelMap
+from dpengine.sparse.kernel_map import AnyMap
 from dpengine.sparse.kernels.convolution import convolve
 from dpengine.sparse.window import Window
 
@@ -19,7 +19,7 @@ def convolution(
     return convolve(features, kernel, pairs)
 
 
-def _map(fine: Grid, coarse: Grid, window: Window) -> KernelMap:
+def _map(fine: Grid, coarse: Grid, window: Window) -> AnyMap:
     if window.is_cube and fine.stride and coarse.stride % fine.stride == 0:
         return fine.map_to(coarse, window.size[0], window.dilation[0])
     return fine.map_through(coarse, window.offsets(fine.level.strides))

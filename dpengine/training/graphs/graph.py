@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,12 +11,16 @@ from torch import Tensor
 from dpengine import _torch_compat as compat
 from dpengine.parallel.batch.containers import leaves, map_leaves
 from dpengine.parallel.batch.split import Shard
+from dpengine.parallel.batchnorm.padding import RowCount
 from dpengine.parallel.batchnorm.running_stats import Call
 from dpengine.parallel.device.packer import PackedGradients, Packer
+from dpengine.parallel.device.transfer import copy_all
 from dpengine.training.graphs.signature import NotCapturable
 from dpengine.training.losses.deferred import Deferred
 from dpengine.training.losses.quantity import Quantity, Term
 from dpengine.training.losses.report import Report, read_training_output
+
+T = TypeVar("T")
 
 
 class Replica(NamedTuple):
@@ -54,7 +58,8 @@ class StepGraph:
     def __init__(self, replica: Replica, batch: Any) -> None:
         self._replica, self.replays = replica, 0
         self.batch = map_leaves(_copied, batch)
-        self._inputs = _tensors_in(self.batch)
+        self._inputs = _leaves_of(Tensor, self.batch)
+        self._row_counts = _leaves_of(RowCount, self.batch)
         self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         with self._capturing(self._forward) as self._forward_calls:
             report = replica.forward(self.batch)
@@ -69,11 +74,12 @@ class StepGraph:
 
     def forward(self, batch: Any) -> Report:
         """Replay on this batch. The report holds copies, which the next replay leaves alone."""
-        with torch.no_grad():
-            for fixed, given in zip(self._inputs, _tensors_in(batch), strict=True):
-                fixed.copy_(given)
+        copy_all(self._inputs, _leaves_of(Tensor, batch))
+        if self._row_counts:
+            for fixed, given in zip(self._row_counts, _leaves_of(RowCount, batch), strict=True):
+                fixed.rows = given.rows
         self._forward.replay()
-        self._replica.norm_calls().extend(self._forward_calls)
+        self._note(self._forward_calls)
         return map_report(Tensor.clone, self._report)
 
     def backward(self, weights: Sequence[Tensor]) -> list[PackedGradients]:
@@ -81,13 +87,19 @@ class StepGraph:
         for fixed, given in zip(self._weights, weights, strict=True):
             fixed.copy_(given)
         self._backward.replay()
-        self._replica.norm_calls().extend(self._backward_calls)
+        self._note(self._backward_calls)
         return self._gradients
 
     def losses_in(self, report: Report) -> dict[int, Tensor]:
         """The terms that backward starts from, by their places in the loss."""
         terms = enumerate(report["loss"].terms)
         return {place: term.value for place, term in terms if self._is_differentiable[place]}
+
+    def _note(self, calls: list[Call]) -> None:
+        """With this replay's numbers of rows, which the next one overwrites."""
+        if self._row_counts:
+            calls = [(place, int(rows), momentum) for place, rows, momentum in calls]
+        self._replica.norm_calls().extend(calls)
 
     @contextmanager
     def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[list[Call]]:
@@ -136,11 +148,11 @@ def _is_differentiable(term: Term) -> bool:
     return bool(isinstance(term.value, Tensor) and term.value.requires_grad and counts)
 
 
-def _tensors_in(batch: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)]
+def _leaves_of(kind: type[T], batch: Any) -> list[T]:
+    return [leaf for leaf in leaves(batch) if isinstance(leaf, kind)]
 
 
 def _copied(leaf: Any) -> Any:
     if not isinstance(leaf, Tensor):
-        return leaf
+        return RowCount(leaf.rows) if isinstance(leaf, RowCount) else leaf
     return leaf.detach().clone().requires_grad_(leaf.requires_grad)

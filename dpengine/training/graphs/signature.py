@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dpengine.parallel.batch.containers import entries, path_to
+from dpengine.parallel.batchnorm.padding import RowCount
 
 _CONSTANTS = (type(None), bool, int, float, str, bytes, Enum, torch.dtype, torch.device)
 
@@ -24,6 +25,8 @@ def signature_of(value: Any, path: str = "batch") -> Signature:
         if value.grad_fn is not None:
             raise NotCapturable(f"{path} was prepared with a gradient")
         return ((path, (value.shape, value.stride(), value.dtype, value.requires_grad)),)
+    if isinstance(value, RowCount):
+        return ((path, RowCount),)
     if isinstance(value, _CONSTANTS):
         return ((path, (type(value), value)),)
     if (contents := entries(value)) is None:
