@@ -63,6 +63,24 @@ def test_the_kitti_command_trains_resumes_and_predicts(scans, capsys):
     assert scores(capsys, "score", "--data", scans, "--predictions", "out") == final
 
 
+def test_the_kitti_command_with_cuda_graphs(synthetic_scans, monkeypatch, capsys):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(x) or replay(x))
+    flags = ["--data", synthetic_scans, "--devices", "0,1", "--precision", "fp32", "--steps", 5]
+    flags += ["--scans-per-batch", 1, "--sector", "none", "--learning-rate", 1e-5]
+    assert run("train", *flags, "--run-dir", "lovasz", "--cuda-graphs", "--steps", 1) == 0
+    assert "because the Lovász loss reads the GPU" in capsys.readouterr().err
+    assert run("train", *flags, "--run-dir", "eager", "--lovasz", 0) == 0
+    assert not replays
+    assert run("train", *flags, "--run-dir", "graphed", "--lovasz", 0, "--cuda-graphs") == 0
+    assert "runs eagerly" not in capsys.readouterr().err
+    assert len(replays) >= 8
+    eager, graphed = (
+        [x.value for x in curves(each)["train/loss"]] for each in ("eager", "graphed")
+    )
+    assert graphed == pytest.approx(eager, rel=1e-4)
+
+
 def test_the_kitti_example(scans, monkeypatch, capsys):
     example(monkeypatch, "semantic_kitti", "--data", scans, "--steps", 3)
     assert "mIoU" in capsys.readouterr().out
