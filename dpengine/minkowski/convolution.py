@@ -29,13 +29,11 @@ class MinkowskiConvolutionBase(KernelLayer):
         convolution_mode: Any = None,
         dimension: int | None = None,
     ) -> None:
-        kernel_generator = kernel_generator or KernelGenerator(
-            kernel_size,
-            stride,
-            dilation,
-            expand_coordinates=expand_coordinates,
-            dimension=dimension,
+        kernel_generator = copy.copy(  # other layers may share it
+            kernel_generator or KernelGenerator(kernel_size, stride, dilation, dimension=dimension)
         )
+        # As in MinkowskiEngine, this one argument overrides a given generator's.
+        kernel_generator.expand_coordinates = expand_coordinates
         super().__init__(kernel_generator)
         self.in_channels, self.out_channels = in_channels, out_channels
         volume = kernel_generator.kernel_volume
@@ -94,8 +92,6 @@ class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionBase):
     ) -> None:
         shape = in_channels, out_channels, kernel_size, stride, dilation
         super().__init__(*shape, bias, kernel_generator, True, convolution_mode, dimension)
-        self.kernel_generator = copy.copy(self.kernel_generator)  # other layers may share it
-        self.kernel_generator.expand_coordinates = True
 
 
 class MinkowskiChannelwiseConvolution(KernelLayer):

@@ -378,3 +378,14 @@ def test_networks_train_alike(me, network):
         losses.append(plain_loop(model, steps, lambda model, x: row_losses(model, x).mean()))
     assert_close(*losses)
     assert_same_weights(*models)
+
+
+@pytest.mark.parametrize("name", ["Convolution", "ConvolutionTranspose"])
+@pytest.mark.parametrize("expand", [False, True])
+def test_a_convolutions_expand_coordinates_overrides_its_generators(me, name, expand):
+    def make(api):
+        kernel = api.KernelGenerator(3, expand_coordinates=not expand, dimension=3)
+        layer = getattr(api, f"Minkowski{name}")
+        return layer(2, 3, kernel_generator=kernel, expand_coordinates=expand, dimension=3)
+
+    compare(me, apply, clouds(0), make)
