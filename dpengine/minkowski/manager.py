@@ -15,6 +15,7 @@ from dpengine.minkowski.missing import no_attribute
 from dpengine.parallel.device.transfer import to_device
 from dpengine.sparse.grid import Grid, round_down
 from dpengine.sparse.ops import grids
+from dpengine.sparse.ops.groups import precise
 from dpengine.sparse.ops.pooling import table_of
 from dpengine.sparse.pyramid import Level, Pyramid
 from dpengine.sparse.tensor import require_32_bits
@@ -73,8 +74,9 @@ class CoordinateManager:
         level, points = self._level(tensor_stride, string_id), self.pyramid.points
         if level in points:
             level = level._replace(name=f"{string_id}#{len(points)}")
-        dtype = torch.promote_types(coordinates.dtype, torch.float32)
-        points[level] = self._checked(coordinates).to(dtype)
+        given = self._checked(coordinates)
+        # Integers stay integers: float32 would move those beyond 2**24 into other voxels.
+        points[level] = precise(given) if given.is_floating_point() else given.int()
         return CoordinateMapKey(*level)
 
     def get_coordinates(self, coords_key_or_tensor_strides: CoordinateMapKey | PerAxis) -> Tensor:

@@ -154,6 +154,8 @@ class Rows(ABC):
         """The rows of each cloud."""
         return rows_by_cloud(self.coordinates, self.origins()[0])
 
+    _batchwise_row_indices = decomposition_permutations  # published models use this name too
+
     @property
     def decomposed_coordinates(self) -> list[Tensor]:
         return [self.coordinates[rows, 1:] for rows in self.decomposition_permutations]

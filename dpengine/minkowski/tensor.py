@@ -109,13 +109,15 @@ class SparseTensor(builtin.SparseTensor, Rows):
     def slice(self, X: "TensorField | SparseTensor") -> "TensorField":  # noqa: N803
         """For each point that `X` was made of, the features of its voxel here, or else zeros."""
         field = _as_field(X)
-        rows = self.grid.rows_at(round_down(field.coordinates, self.grid.level.strides))
-        return field.with_features(groups.read(self.features, rows))
+        # A tensor's given coordinates need not be multiples of its stride, so they aren't rounded.
+        is_alike = isinstance(X, SparseTensor) and X.tensor_stride == self.tensor_stride
+        cells = field.C if is_alike else round_down(field.C, self.grid.level.strides)
+        return field.with_features(groups.read(self.features, self.grid.rows_at(cells)))
 
     def cat_slice(self, X: "TensorField | SparseTensor") -> "TensorField":  # noqa: N803
         """As `slice`, followed by the points' own features."""
-        field = _as_field(X)
-        return field.with_features(torch.cat([self.slice(field).features, field.features], dim=1))
+        field = self.slice(X)
+        return field.with_features(torch.cat([field.features, _as_field(X).features], dim=1))
 
     def features_at_coordinates(self, query_coordinates: Tensor) -> Tensor:
         """Interpolates between the voxels around each row of (cloud, x, y, ...)."""

@@ -254,3 +254,33 @@ def test_the_built_in_network_takes_these_tensors():
     y = model(ME.SparseTensor(features, coordinates))
     assert isinstance(y, ME.SparseTensor)
     assert_close(y.F, model(features, coordinates))
+
+
+@pytest.mark.parametrize(("shift", "stride"), [(10**8, 1), (0, 2)])
+def test_slicing_finds_far_voxels_and_those_between_strides(device, shift, stride):
+    features, coordinates = clouds(0)
+    coordinates[:, 1] += shift
+    x = ME.SparseTensor(features.repeat(2, 1), coordinates.repeat(2, 1), stride, device=device)
+    expected = x.F[x.inverse_mapping]
+    assert_close(x.slice(x).F, expected)
+    assert_close(x.cat_slice(x).F, expected.repeat(1, 2))
+
+
+def test_a_field_keeps_far_integer_points_apart(device):
+    features, coordinates = clouds(0)
+    coordinates[:, 1] += 10**8
+    x = ME.TensorField(features, coordinates, device=device).sparse()
+    assert_close((x.F.cpu(), x.C.cpu()), (features, coordinates))
+
+
+def test_the_rows_of_each_cloud_have_both_names(device):
+    x = tensor(device)
+    assert_close(x._batchwise_row_indices, x.decomposition_permutations)
+
+
+def test_a_tensor_trains_after_it_was_used_in_inference_mode(device):
+    x, pool = tensor(device), ME.MinkowskiGlobalAvgPooling()
+    with torch.inference_mode():
+        pool(x)
+    pool(x).F.sum().backward()
+    assert x.F.grad is not None

@@ -113,7 +113,8 @@ def grid_origins(grid: Grid) -> tuple[Grid, Tensor]:
 
     def build() -> tuple[Level, Tensor]:
         # A cached grid would refer back to its pyramid, which only the collector could then free.
-        origin, rows = origins(grid.pyramid, grid.coordinates)
+        with torch.inference_mode(False):  # a later training pass saves these rows for backward
+            origin, rows = origins(grid.pyramid, grid.coordinates)
         return origin.level, rows
 
     level, rows = grid.pyramid.remember(("origins", grid.key), build)
