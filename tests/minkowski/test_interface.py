@@ -128,3 +128,21 @@ def test_a_code_for_each_cloud_can_start_a_decoder():
     x = ME.SparseTensor(code.F, code.C, torch.Tensor([4] * 3), None, code.coordinate_manager)
     y = ME.MinkowskiGenerativeConvolutionTranspose(2, 1, 2, 2, dimension=3).double()(x)
     assert (len(y), y.tensor_stride) == (16, [2, 2, 2])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [np.array([1, 0, 1], dtype) for dtype in ("uint8", "uint32", "bool")]
+    + [torch.tensor([1, 0, 1], dtype=dtype) for dtype in (torch.uint8, torch.bool)],
+)
+def test_quantizing_widens_labels_that_cant_hold_ignore_label(labels):
+    _, voted = ME.utils.sparse_quantize(np.array([[0.1], [0.2], [1.5]]), labels=labels)
+    assert (voted.tolist(), type(voted)) == ([-100, 1], type(labels))
+
+
+def test_flipped_arrays_are_quantized_and_collated():
+    cloud = np.arange(6).reshape(3, 2)[::-1]
+    for result in ME.utils.sparse_quantize(cloud, cloud, cloud):
+        assert result.tolist() == cloud.tolist()
+    coordinates, features = ME.utils.sparse_collate([cloud], [cloud])
+    assert coordinates[:, 1:].tolist() == features.tolist() == cloud.tolist()

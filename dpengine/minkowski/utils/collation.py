@@ -19,7 +19,7 @@ def batched_coordinates(
     coords: Sequence[Any], dtype: torch.dtype = torch.int32, device: Device = None
 ) -> Tensor:
     """All clouds' rows, each after its cloud's number. An integer `dtype` rounds down."""
-    clouds = [torch.as_tensor(cloud) for cloud in coords]
+    clouds = [as_tensor(cloud) for cloud in coords]
     if len({cloud.shape[1:] for cloud in clouds}) != 1 or clouds[0].ndim != 2:
         raise UsageError(
             "Expected a list of clouds, each of shape (points, axes) with the same axes, not "
@@ -78,5 +78,11 @@ class SparseCollation:
         return batch_sparse_collate(list_data[:kept], self.dtype, self.device)
 
 
+def as_tensor(array: Any) -> Tensor:
+    """Also takes a NumPy array that an augmentation has flipped, which torch can't view."""
+    is_flipped = isinstance(array, np.ndarray) and any(step < 0 for step in array.strides)
+    return torch.as_tensor(array.copy() if is_flipped else array)
+
+
 def _joined(arrays: Sequence[Any]) -> Tensor:
-    return torch.cat([torch.atleast_1d(torch.as_tensor(array)) for array in arrays])
+    return torch.cat([torch.atleast_1d(as_tensor(array)) for array in arrays])

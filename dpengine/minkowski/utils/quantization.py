@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from dpengine.errors import UsageError
 from dpengine.minkowski.manager import CoordinateManager, dimension_of
+from dpengine.minkowski.utils.collation import as_tensor
 
 
 def sparse_quantize(
@@ -26,9 +27,10 @@ def sparse_quantize(
 
     A voxel whose points have different labels gets `ignore_label`. `return_index` adds the first
     point of each voxel, and `return_inverse` the voxel of each point. Coordinates and these maps
-    are torch tensors; features and labels keep their type.
+    are torch tensors; features and labels keep their type, except that labels which can't hold
+    `ignore_label` become int64.
     """
-    points = torch.as_tensor(coordinates)
+    points = as_tensor(coordinates)
     if points.ndim != 2 or any(x is not None and len(x) != len(points) for x in (features, labels)):
         raise UsageError(
             "sparse_quantize takes coordinates of shape (points, axes), here "
@@ -52,9 +54,9 @@ def sparse_quantize(
     if features is not None:
         results.append(_take(features, first))
     if labels is not None:
-        given = torch.as_tensor(labels, device=first.device)
+        given = as_tensor(labels).to(first.device)
         is_disputed = (given != given[first][inverse]).reshape(len(given), given.shape[1:].numel())
-        results.append(voted := _take(labels, first))
+        results.append(voted := _able_to_hold(_take(labels, first), ignore_label))
         voted[_as_index(inverse[is_disputed.any(dim=1)], voted)] = ignore_label
     results += [first] * return_index + [inverse] * return_inverse
     return tuple(results) if len(results) > 1 else results[0]
@@ -64,6 +66,15 @@ def unique_coordinate_map(coordinates: Tensor, tensor_stride: int = 1) -> tuple[
     """The first row of each distinct row of coordinates, and each row's place among those."""
     manager = CoordinateManager(dimension_of(coordinates))
     return manager.insert_and_map(coordinates, tensor_stride)[1]
+
+
+def _able_to_hold(labels: Any, value: int) -> Any:
+    dtype = torch.as_tensor(labels).dtype
+    if dtype.is_floating_point:
+        return labels
+    if dtype != torch.bool and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max:
+        return labels
+    return labels.long() if isinstance(labels, Tensor) else labels.astype(np.int64)
 
 
 def _take(array: Any, rows: Tensor) -> Any:
