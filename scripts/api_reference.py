@@ -16,7 +16,7 @@ INTRODUCTION = """\
 These names, arguments and flags keep working in every later release. So does whatever else the
 manual offers; the rest is private. In particular, the internal classes that only
 [the architecture page](architecture.md) mentions are private, and may be renamed, changed or
-removed in any release.
+removed in any release. `dpengine.minkowski` has [a page of its own](minkowski.md).
 
 `scripts/api_reference.py` writes this page from the source, and a test keeps the two the same.
 """

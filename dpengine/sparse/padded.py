@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dpengine.errors import UsageError
 from dpengine.parallel.batchnorm.padding import Padding, RowCount
+from dpengine.parallel.device.transfer import to_device
 from dpengine.sparse.grid import Grid
 from dpengine.sparse.kernels.tables import Table, TableMap
 from dpengine.sparse.keys import Box
@@ -86,7 +87,8 @@ def pad_to_bucket(features: Tensor, coordinates: Tensor, keys: Collection[MapKey
     require_rows(features, coordinates)
     if not len(coordinates):
         raise UsageError("A batch without voxels can't be padded. Leave such batches out.")
-    box, levels = levels_of(coordinates := coordinates.int(), strides_of(keys))
+    coordinates = to_device(coordinates.int(), features.device)
+    box, levels = levels_of(coordinates, strides_of(keys))
     if len(levels[1]) < len(coordinates) or box.low[0] < 0:
         raise UsageError(
             "Padding needs distinct coordinates, with clouds numbered from 0. Make them with "
@@ -94,7 +96,7 @@ def pad_to_bucket(features: Tensor, coordinates: Tensor, keys: Collection[MapKey
         )
     levels[1] = coordinates
     sizes = bucket_of({stride: len(level) for stride, level in levels.items()})
-    maps = tables_of(box, levels, keys, sizes)
+    maps = tables_of(box, levels, keys, sizes) if keys else {}
     return PaddedTensor(
         _padded(features, sizes[1], 0),
         joined_with_padding(levels, sizes),

@@ -19,7 +19,7 @@ from dpengine.sparse.tensor import SparseTensor
 class MapBuilder:
     """Called on a `SparseTensor`, builds the maps that `model` will need, and returns the tensor.
 
-    It learns which from one pass of the model over a single voxel of `in_channels` features, in
+    It learns which from one pass of the model over two voxels of `in_channels` features, in
     evaluation mode. It keeps no reference to the model, so it is cheap to send to workers.
     """
 
@@ -29,8 +29,9 @@ class MapBuilder:
                 f"{type(model).__name__} has no built-in sparse convolution to build maps for. "
                 "MinkowskiEngine builds its own."
             )
-        features = next(model.parameters()).new_zeros(1, in_channels)
-        voxel = SparseTensor(features, torch.zeros(1, 4, dtype=torch.int32))
+        features = next(model.parameters()).new_zeros(2, in_channels)
+        # Two clouds, because a BatchNorm without running statistics refuses a single row.
+        voxel = SparseTensor(features, torch.tensor([[0, 0, 0, 0], [1, 0, 0, 0]]).int())
         modes = {module: module.training for module in model.modules()}
         try:
             for module in modes:

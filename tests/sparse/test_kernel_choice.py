@@ -14,7 +14,8 @@ import dpengine as dp
 from dpengine.sparse.kernel_map import map_between
 from dpengine.sparse.kernels import choice, tables
 from dpengine.sparse.kernels.convolution import convolve
-from dpengine.sparse.keys import Box
+from dpengine.sparse.keys import Box, Packing
+from dpengine.sparse.window import box_offsets
 from tests.pretend import cuda_rehearsal
 from tests.sparse.table_maps import random_cells, table_map
 
@@ -145,7 +146,9 @@ def test_both_kinds_of_map_give_the_same_layer(size, stride):
     fine = random_cells(60)
     coarse = fine if stride == 1 else (fine // stride * stride).unique(dim=0)
     inputs, outputs = (torch.nn.functional.pad(x, (1, 0)) for x in (fine, coarse))
-    listed = map_between(inputs, outputs, Box.around(torch.cat([inputs, outputs])), size, 1)
+    packing = Packing(Box.around(torch.cat([inputs, outputs])), margin=size)
+    offsets = packing.distances(box_offsets((size,) * 3, (1,) * 3))
+    listed = map_between(packing.pack(inputs), packing.pack(outputs), offsets)
     operands = [torch.randn(x).double().requires_grad_() for x in [(60, 3), (size**3, 3, 5)]]
 
     def results(pairs):

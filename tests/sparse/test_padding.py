@@ -166,6 +166,18 @@ def test_a_gpu_builds_tables_for_the_fused_kernels(monkeypatch, given):
     assert len(searches) == 5 + 2 * 4
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_other_networks_with_coordinates_from_the_host(devices, size):
+    layers = (
+        sparse.Convolution(2, 3, size, dilation=2),
+        sparse.BatchNorm(3, track_running_stats=False),
+    )
+    model, (coordinates, features, _) = torch.nn.Sequential(*layers).double(), batches()[0]
+    expected = model(sparse.SparseTensor(features, coordinates)).F
+    x = sparse.MapBuilder(model, 2).padded(features.to(device := devices(1)[0]), coordinates)
+    assert_close(model.to(device)(x.unpack()).F[: len(features)], expected)
+
+
 def test_buckets_are_few_and_hold_their_levels():
     def levels_of(rows):
         return dict(zip((1, 2, 4, 8), (rows, rows * 6 // 10, rows // 3, rows // 8), strict=True))

@@ -1,6 +1,7 @@
 """The long-lived replicas behind the Engine."""
 
 import copy
+import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import compress
@@ -87,6 +88,7 @@ class Replicas(Generic[M]):
         self.looks: dict[object, int] = {}
         """For each function that trains, how often its forward has been checked for writes."""
         self._fewest_looks = 0
+        self._awaited_looks = math.inf  # after so many, the clones can share more weights
 
     def sync(
         self, trial_calls: Iterable[Callable[[], object]] = (), may_skip: bool = False
@@ -207,11 +209,9 @@ class Replicas(Generic[M]):
         Replicas on the master's device would race on a shared weight that they write.
         """
         known = self._written | {id(weight): weight for weight in weights}
-        looks = min(
-            *self.looks.values(), max(map(_looks_needed, self.master.parameters()), default=1)
-        )
-        if len(known) > len(self._written) or looks > self._fewest_looks:
-            self._written, self._fewest_looks, self._rollback_is_stale = known, looks, True
+        self._fewest_looks = min(self.looks.values())
+        if len(known) > len(self._written) or self._fewest_looks >= self._awaited_looks:
+            self._written, self._rollback_is_stale, self._awaited_looks = known, True, math.inf
             if self.devices[0] in self.devices[1:]:
                 self._guard = None
 
@@ -251,6 +251,8 @@ class Replicas(Generic[M]):
             materialize(self.master, trial_calls)
         graph = ModuleGraph(self.master)
         self.tensors = graph.tensors
+        needed = {_looks_needed(x) for x in self.tensors if isinstance(x, nn.Parameter)}
+        self._awaited_looks = min((x for x in needed if x > self._fewest_looks), default=math.inf)
         self._copies = TensorCopies(
             graph, self.devices[1:], lambda x, _: self.shares(x), _as_leaf, self._copies
         )
