@@ -9,12 +9,13 @@ SYNTHETIC := runs/synthetic-scans
 # make demo [DATA=DIR] [DEVICES=0,1] [STEPS=N]
 STEPS ?= 450
 
-# Two files at a time. Idle OpenMP threads would spin on the other's core.
-pytest = OMP_WAIT_POLICY=PASSIVE $(1)/python -m pytest -m "not minkowski and not pretend and not triton" \
-	-n 2 --dist loadfile --no-loadscope-reorder
+# Two files at a time. Idle OpenMP threads would spin on the other's core. Many tests start a
+# new Python, which would compile the package again if it could not keep the bytecode.
+pytest = OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(1)/python -m pytest \
+	-m "not minkowski and not pretend and not triton" -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-cuda minkowski test-minkowski test-free-threaded test-torch-versions
-.PHONY: test-triton test-package lint bench bench-free-threaded gpu-check
+.PHONY: test-processes test-triton test-package lint bench bench-free-threaded gpu-check
 
 demo: $(INSTALLED)
 	$(if $(DATA),,$(BIN)/dpengine kitti synthesize --out $(SYNTHETIC))
@@ -23,7 +24,11 @@ demo: $(INSTALLED)
 	@echo "(TensorBoard is installed as $(BIN)/tensorboard)"
 
 test: $(INSTALLED)
-	$(call pytest,$(BIN))
+	$(call pytest,$(BIN)) --ignore tests/distributed
+
+# Each of these starts several processes, which would hold the other tests up.
+test-processes: $(INSTALLED)
+	$(call pytest,$(BIN)) tests/distributed
 
 # torch's CUDA build, on four pretend GPUs: first with peer access, then without.
 rehearse = OMP_WAIT_POLICY=PASSIVE tests/rehearsal/run --gpus 4 $(1) -- $(CUDA)/bin/python -m pytest -n 2

@@ -1,6 +1,7 @@
 """Tests that take the `devices` fixture run on CPU replicas, on GPUs and on simulated devices."""
 
 import os
+import re
 import signal
 from importlib.util import find_spec
 from itertools import cycle, islice
@@ -17,6 +18,8 @@ from tests.pretend import cuda_rehearsal
 REAL_SCANS = Path(__file__).resolve().parents[2] / "shared" / "data" / "semantic-kitti"
 SLOWEST = ("test_processes", "test_simulated")
 """They start first, so that the others can fill in around them."""
+BASIC = ("test_exactness", "test_functions")
+"""Other accelerators differ from CUDA only in how tensors travel, which these files cover."""
 
 # Otherwise transformers would download kernels when it finds a GPU.
 os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")
@@ -63,9 +66,16 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: item.path.stem not in SLOWEST)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Importing every test file would take longer than the tests on simulated devices do."""
+    if config.getoption("simulated") and collection_path.match("test_*.py"):
+        has_own = re.search(r"\bsim\b", collection_path.read_text("utf-8"))
+        return not (has_own or collection_path.stem in BASIC) or None
+    return None
+
+
 def runs_on_simulated_devices(item):
-    # Other accelerators differ from CUDA only in how tensors travel, which these files cover.
-    is_basic = item.path.stem in ("test_exactness", "test_functions")
+    is_basic = item.path.stem in BASIC
     return "sim" in item.fixturenames or (is_basic and "devices" in item.fixturenames)
 
 
