@@ -4,7 +4,7 @@ One at a time, each level and each map would wait for its own size, and take its
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate, product
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from dpengine.sparse.kernels.choice import kernels_for
 from dpengine.sparse.kernels.tables import Table, TableMap
 from dpengine.sparse.keys import Box, Packing
 from dpengine.sparse.pyramid import MapKey
+from dpengine.sparse.window import box_offsets
 
 
 def strides_of(keys: Collection[MapKey]) -> list[int]:
@@ -99,10 +100,8 @@ def _is_symmetric(key: MapKey) -> bool:
 
 
 def _offsets(key: MapKey, packing: Packing) -> list[int]:
-    """As keys, with x varying fastest. Odd sizes are centred, and even ones start at 0."""
-    size, (_, x_weight, y_weight, z_weight) = key.kernel_size, packing.strides
-    steps = [(each - size // 2 * (size % 2)) * key.dilation * key.stride for each in range(size)]
-    return [x * x_weight + y * y_weight + z * z_weight for z, y, x in product(steps, repeat=3)]
+    steps = (key.dilation * key.stride,) * 3
+    return packing.distances(box_offsets((key.kernel_size,) * 3, steps))
 
 
 def _constants(values: Sequence[object], like: Tensor) -> Tensor:

@@ -27,11 +27,11 @@ class ValidationCheck:
         self.notes: list[str] = []
 
     def add(self, batches: Sequence[Any], is_real: bool) -> None:
-        """Unless it `is_real`, the user may never validate this way, so scores give only notes."""
+        """Unless it `is_real`, the user may never validate this way, so only its writes count."""
         run, whole = self._run, reference.as_one(batches)
         try:
             runner, scores = self._scores(batches, run.runner.devices, run.runner.sharder.split)
-            if whole is None or runner.behavior("evaluation").draws:
+            if not is_real or whole is None or runner.behavior("evaluation").draws:
                 return
             _, expected = self._scores([whole], run.runner.devices[:1], False)
         except Exception as error:
@@ -39,7 +39,7 @@ class ValidationCheck:
                 self.notes.append(f"Validation could not be compared ({error!r}).")
             return
         differing = [name for name in expected if not self._agree(scores.get(name), expected[name])]
-        if differing and is_real:
+        if differing:
             self.problems.append(
                 f"Validation's {listed(differing)} depends on how the samples are divided into "
                 "batches. Return a dp.Mean with its count, a dp.Sum, or a dp.Metric."

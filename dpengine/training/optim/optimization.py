@@ -233,9 +233,8 @@ class Optimization:
         self._first_owed = self._loaded.get("first_owed")
         self._compare_settings(self._loaded.get("settings", {}))
         self._loaded = None
-        for optimizer in self.optimizers if self._updates else []:
-            for each in (optimizer, *wrappers.inner_optimizers(optimizer).values()):
-                compat.mark_as_stepped(each)
+        for optimizer in wrappers.with_inner(self.optimizers) if self._updates else []:
+            compat.mark_as_stepped(optimizer)
 
     def _load_optimizers(self, saved: dict[str, Any]) -> None:
         inner = saved.get("inner_optimizers") or [{}] * len(self.optimizers)
@@ -338,14 +337,12 @@ def move_to(learner: nn.Module, optimizers: Sequence[Optimizer], device: torch.d
     else:
         left_host = {id(tensor) for tensor in tensors if tensor.is_cpu}
         learner.to(device)
-    for optimizer in optimizers:
-        for each in (optimizer, *wrappers.inner_optimizers(optimizer).values()):
-            _move_state(each, left_host)
+    for optimizer in wrappers.with_inner(optimizers):
+        _move_state(optimizer, left_host)
 
 
 def schedules_any(scheduler: object, optimizers: Sequence[Optimizer]) -> bool:
-    inner = [x for each in optimizers for x in wrappers.inner_optimizers(each).values()]
-    return getattr(scheduler, "optimizer", None) in [*optimizers, *inner]
+    return getattr(scheduler, "optimizer", None) in wrappers.with_inner(optimizers)
 
 
 def needs_a_score(scheduler: object) -> bool:

@@ -1,5 +1,6 @@
 """Optimizers that wrap others, as SAM does, and whose state dict may lack the inner state."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -9,6 +10,11 @@ def inner_optimizers(optimizer: object) -> dict[str, Optimizer]:
     """By attribute."""
     attributes = getattr(optimizer, "__dict__", {}).items()
     return {name: x for name, x in attributes if isinstance(x, Optimizer) and x is not optimizer}
+
+
+def with_inner(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    """Each optimizer, followed by those that it wraps."""
+    return [x for each in optimizers for x in (each, *inner_optimizers(each).values())]
 
 
 def inner_state_of(optimizer: object) -> dict[str, Any]:
