@@ -24,11 +24,10 @@ _OFFICIAL = {
     "traffic-sign": ((81,), "FF0000"),
 }
 
-OFFICIAL = LabelMap(
-    classes=tuple(_OFFICIAL),
-    raw_ids=tuple(ids for ids, _ in _OFFICIAL.values()),
-    colors=tuple(tuple(bytes.fromhex(color)) for _, color in _OFFICIAL.values()),
-    ignored_ids=(0, 1, 52, 99),
+OFFICIAL = LabelMap.of(
+    {name: ids for name, (ids, _) in _OFFICIAL.items()},
+    ignored=(0, 1, 52, 99),
+    colors={name: color for name, (_, color) in _OFFICIAL.items()},
 )
 CLASSES = OFFICIAL.classes
 MOVABLE = CLASSES[:8]

@@ -5,14 +5,21 @@ raw ids may share one class, and others are ignored in training and scoring.
 """
 
 import os
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpengine.lidar.label_yaml import read_label_yaml
+from dpengine.errors import UsageError
+from dpengine.lidar.class_names import is_movable
+from dpengine.lidar.label_yaml import MAX_CLASSES, _spare_color, read_label_yaml
 from dpengine.sparse.voxels import IGNORED
 
 UNKNOWN = -1
@@ -20,10 +27,20 @@ UNKNOWN = -1
 
 SPLITS = ("train", "val", "test")
 
+_OFFICIAL_MOVABLE = (
+    *("car", "bicycle", "motorcycle", "truck", "other-vehicle"),
+    *("person", "bicyclist", "motorcyclist"),
+)
+
+
+def is_list_file(entry: int | str) -> bool:
+    """Whether an entry of a split is a file that lists scans, and not a sequence."""
+    return str(entry).lower().endswith((".lst", ".txt", ".csv"))
+
 
 @dataclass(frozen=True)
 class LabelMap:
-    """The classes of a data set in SemanticKITTI's layout, and its splits. Make one with `load`."""
+    """The classes of a data set, and its splits. Make one with `load` or `of`."""
 
     classes: tuple[str, ...]
     raw_ids: tuple[tuple[int, ...], ...]
@@ -31,17 +48,99 @@ class LabelMap:
     colors: tuple[tuple[int, ...], ...]
     """Of each class, as RGB."""
     ignored_ids: tuple[int, ...]
-    train: tuple[int, ...] = (0, 1, 2, 3, 4, 5, 6, 7, 9, 10)
-    val: tuple[int, ...] = (8,)
-    test: tuple[int, ...] = tuple(range(11, 22))
+    train: tuple[int | str, ...] = (0, 1, 2, 3, 4, 5, 6, 7, 9, 10)
+    """Sequences by number or by name, or files that list scans. So are the other splits."""
+    val: tuple[int | str, ...] = (8,)
+    test: tuple[int | str, ...] = tuple(range(11, 22))
+    extra_splits: tuple[tuple[str, tuple[int | str, ...]], ...] = ()
+    """The name and the entries of each further split."""
+    # A run that was recorded without this field pasted the official names, and must go on so.
+    movable: tuple[str, ...] = field(default=_OFFICIAL_MOVABLE, compare=False)
+    """The classes that PolarMix pastes by default. Names that aren't classes are dropped."""
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    """How the file was understood, for `describe`."""
+
+    def __post_init__(self) -> None:
+        movable = tuple(name for name in self.classes if name in self.movable)
+        object.__setattr__(self, "movable", movable)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
+    @classmethod
+    def of(
+        cls,
+        classes: Mapping[str, int | Iterable[int]],
+        *,
+        ignored: int | Iterable[int] = (),
+        colors: Mapping[str, str | Sequence[int]] | None = None,
+    ) -> "LabelMap":
+        """Makes a map without a file, as `LabelMap.of({"ground": 2, "plants": (3, 4, 5)})`.
+
+        Args:
+            classes: Each class's name, and its raw id or ids. Predictions get the first.
+            ignored: The raw ids that are neither learnt nor scored.
+            colors: Class names to `(red, green, blue)` or `"#RRGGBB"`. The rest are chosen.
+
+        Returns:
+            A map with the classes in the given order, and SemanticKITTI's splits.
+
+        Raises:
+            UsageError: An id is given twice or is outside 0 to 65535, or a colour is invalid.
+        """
+        if not 0 < len(classes) <= MAX_CLASSES:
+            raise UsageError(f"There must be 1 to {MAX_CLASSES} classes, not {len(classes)}.")
+        colors = colors or {}
+        if strangers := [name for name in colors if name not in classes]:
+            raise UsageError(f"`colors` must map names of classes, and {strangers[0]!r} isn't one.")
+        raw_ids, ignored_ids = tuple(map(_ids, classes.values())), _ids(ignored)
+        if not all(raw_ids):
+            raise UsageError(f"The class {list(classes)[raw_ids.index(())]!r} needs a raw id.")
+        ((commonest, uses),) = Counter(chain(*raw_ids, ignored_ids)).most_common(1)
+        if uses > 1:
+            raise UsageError(f"The raw id {commonest} is given twice. Keep it in one place.")
+        shades = (_rgb(colors.get(name, _spare_color(n))) for n, name in enumerate(classes))
+        movable = tuple(filter(is_movable, classes))
+        return cls(tuple(classes), raw_ids, tuple(shades), ignored_ids, movable=movable)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "LabelMap":
         """From a YAML file in the layout of the official tool's semantic-kitti.yaml."""
-        return cls(**read_label_yaml(Path(path).expanduser()))
+        path = Path(path).expanduser()
+        fields = read_label_yaml(path)
 
-    def sequences(self, split: str) -> tuple[int, ...]:
-        return {"train": self.train, "val": self.val, "test": self.test}[split]
+        def located(entries: tuple[int | str, ...]) -> tuple[int | str, ...]:
+            beside = {x: path.absolute().parent / str(x) for x in filter(is_list_file, entries)}
+            return tuple(
+                str(beside[x]) if os.path.isfile(beside.get(x, "")) else x for x in entries
+            )
+
+        if splits := {name: located(entries) for name, entries in fields.pop("splits").items()}:
+            fields |= {name: splits.pop(name) for name in SPLITS}
+            fields["extra_splits"] = tuple(splits.items())
+        return cls(**fields, movable=tuple(filter(is_movable, fields["classes"])))
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        """The names of the splits: train, val, test, and then any others."""
+        return (*SPLITS, *dict(self.extra_splits))
+
+    def sequences(self, split: str) -> tuple[int | str, ...]:
+        """The entries of one of `splits`: sequences by number or by name, or list files."""
+        usual = {"train": self.train, "val": self.val, "test": self.test}
+        return (usual | dict(self.extra_splits))[split]
+
+    def describe(self) -> str:
+        """A few lines that give each class with its raw ids, and what is ignored and why."""
+        classes = zip(self.classes, map(listed, self.raw_ids), strict=True)
+        return "\n".join(
+            [
+                f"Classes: {', '.join(f'{name} ({ids})' for name, ids in classes)}.",
+                f"Ignored raw ids: {listed(self.ignored_ids) or 'none'}.",
+                *self.notes,
+            ]
+        )
 
     def to_classes(self, raw: NDArray[np.uint32]) -> NDArray[np.int64]:
         return self._class_of.take(raw & 0xFFFF).astype(np.int64)  # the high half is the instance
@@ -59,3 +158,22 @@ class LabelMap:
         for index, ids in enumerate(self.raw_ids):
             table[list(ids)] = index
         return table
+
+
+def listed(ids: Iterable[int]) -> str:
+    return ", ".join(map(str, ids))
+
+
+def _ids(given: int | Iterable[int]) -> tuple[int, ...]:
+    ids = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(raw, int | np.integer) and 0 <= raw < 2**16 for raw in ids):
+        raise UsageError(f"Raw ids are whole numbers from 0 to 65535, not {given!r}.")
+    return tuple(map(int, ids))
+
+
+def _rgb(color: str | Sequence[int]) -> tuple[int, ...]:
+    with suppress(ValueError, TypeError):
+        shades = bytes.fromhex(color.lstrip("#")) if isinstance(color, str) else bytes([*color])
+        if len(shades) == 3:
+            return tuple(shades)
+    raise UsageError(f'A colour is (red, green, blue) from 0 to 255 or "#RRGGBB", not {color!r}.')

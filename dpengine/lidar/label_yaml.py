@@ -29,7 +29,7 @@ def read_label_yaml(path: Path) -> dict[str, Any]:
         # Nodes keep every value as it was typed. A loader would read sequence 010 as 8 and a
         # class named "no" as False, and would let a repeated key pass.
         sections = _entries(yaml.compose(text, yaml.SafeLoader), _text)
-        return _classes(sections) | _splits(sections)
+        return _classes(sections) | {"splits": _splits(sections)}
     except OSError as error:
         raise UsageError(f"The label map {path} can't be read: {error.strerror}.") from None
     except (yaml.YAMLError, RecursionError) as error:
@@ -78,14 +78,14 @@ def _classes(sections: dict[str, yaml.Node]) -> dict[str, Any]:
     }
 
 
-def _splits(sections: dict[str, yaml.Node]) -> dict[str, tuple[int, ...]]:
+def _splits(sections: dict[str, yaml.Node]) -> dict[str, tuple[int | str, ...]]:
     if "split" not in sections:
         return {}
-    splits: dict[str, tuple[int, ...]] = dict.fromkeys(_SPLITS.values(), ())
+    splits: dict[str, tuple[int | str, ...]] = dict.fromkeys(_SPLITS.values(), ())
     for name, node in _entries(sections["split"], _text).items():
-        if name not in _SPLITS:
-            raise _expected("the split to be train, valid or test", node)
-        splits[_SPLITS[name]] = tuple(sorted(set(map(_id, _items(node)))))
+        texts = list(map(_text, _items(node)))
+        numbers = sorted({int(text) for text in texts if text.isdecimal()})
+        splits[_SPLITS.get(name, name)] = (*numbers, *(x for x in texts if not x.isdecimal()))
     return splits
 
 

@@ -46,9 +46,8 @@ def test_a_label_map():
         ("sol", '"=voiture, garée"', "two classes"),
         ("False", "True", "scores 0 classes"),
         ("[0, 10, 20]", "[0, 10]", "colour"),
-        ("valid", "dev", "train, valid or test"),
     ],
-    ids=range(13),
+    ids=range(12),
 )
 def test_mistakes_in_a_label_map(old, new, message):
     with pytest.raises(dp.UsageError, match=rf"map\.yaml.*{message}"):
