@@ -1,0 +1,186 @@
+"""Predicts a cloud that is too large for one pass, a tile at a time.
+
+A tile is a core and a margin. The cores divide the cloud between them, and each point takes its
+class from its own core. The margin holds the points around the core, which serve only as context.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpengine.engine import Engine
+from dpengine.errors import UsageError, require_positive
+from dpengine.lidar.steps import prediction_step
+from dpengine.log import logger
+from dpengine.sparse.voxels import IGNORED
+from dpengine.training.step_functions import Step
+
+Positions = NDArray[np.floating[Any]]
+Rows = NDArray[np.intp]
+
+MAX_POINTS = 200_000
+MARGIN = 5.0
+
+_POINTS_TO_SAMPLE = 1000
+_DRAWS_PER_PLACE = 2  # in a thinned margin, as some draws fall outside it
+
+
+def predict_cloud(
+    engine: Engine,
+    positions: Positions,
+    encode: Callable[[Rows], Any],
+    *,
+    step: Step = prediction_step,
+    max_points: int = MAX_POINTS,
+    margin: float = MARGIN,
+) -> NDArray[np.int64]:
+    """Predict a class for each point of a cloud of any size.
+
+    A cloud of more than `max_points` is cut into overlapping tiles, of which each device holds one
+    at a time. The classes are those of one whole pass if the model looks no further than `margin`,
+    every margin fits, and `encode` puts all tiles on the same grid of voxels.
+
+    Args:
+        engine: Holds the model and the devices.
+        positions: A row of x, y and z for each point.
+        encode: Takes the indices of one tile's points, in rising order, and returns their batch.
+        step: Takes the model and such a batch, and returns a class for each of the tile's points.
+        max_points: The most points in a tile, its margin included. This bounds the memory.
+        margin: How far a tile reaches beyond the points that it classifies, in the positions' unit.
+            A margin has room for half of `max_points`. One that holds more is thinned out.
+
+    Returns:
+        The classes, in the points' order. A point whose position is not finite gets `IGNORED`.
+
+    Raises:
+        UsageError: If an argument is out of range, or `step` does not give one class a point.
+    """
+    positions = np.asarray(positions)
+    if positions.shape[1:] != (3,):
+        raise UsageError(f"positions must have the shape (n, 3), not {positions.shape}.")
+    require_positive("max_points", max_points)
+    if not margin >= 0:
+        raise UsageError(f"margin must be 0 or more, not {margin}.")
+
+    is_finite = np.isfinite(positions).all(axis=1)
+    classes = np.full(len(positions), IGNORED, dtype=np.int64)
+    waiting: deque[tuple[Rows, Rows]] = deque()  # the Engine reads a tile ahead for each device
+
+    def batches() -> Iterator[Any]:
+        for core, rows in _tiles(positions, is_finite, max_points, margin):
+            waiting.append((core, rows))
+            yield encode(rows)
+
+    for output in engine.predict(batches(), step):
+        core, rows = waiting.popleft()
+        if getattr(output, "shape", None) != rows.shape or output.is_floating_point():
+            raise UsageError(
+                f"A tile of {len(rows)} points needs a tensor with one integer class for each, but "
+                f"the step gave {getattr(output, 'shape', type(output))}. Let `encode` keep every "
+                "row, and let the step return classes as `prediction_step` does."
+            )
+        classes[core] = output.numpy()[rows.searchsorted(core)]
+    return classes
+
+
+def _tiles(
+    positions: Positions, is_finite: NDArray[np.bool_], max_points: int, margin: float
+) -> Iterator[tuple[Rows, Rows]]:
+    """Each tile's core, and all of its rows."""
+    finite = np.flatnonzero(is_finite)
+    if not len(finite):
+        return
+    if len(positions) <= max_points:
+        yield finite, np.arange(len(positions))
+        return
+    cores = _Cores(positions, finite, (max_points + 1) // 2)
+    logger.info(f"Predicting {len(positions):,} points in tiles of up to {max_points:,}")
+    has_said = False
+    for index, core in enumerate(cores.rows):
+        around, is_whole = cores.around(index, margin, max_points - len(core))
+        if not is_whole and not has_said:
+            has_said = True
+            logger.info(
+                f"The cloud is too dense for whole margins of {margin:g}, so they are thinned out. "
+                "Every point is still classified. Larger tiles give the network more context"
+            )
+        yield core, np.sort(np.concatenate([core, around]))
+
+
+class _Cores:
+    """The leaves of a k-d tree: boxes that hold equal numbers of points, at most `size`."""
+
+    def __init__(self, positions: Positions, rows: Rows, size: int) -> None:
+        self._positions, self._order = positions, rows
+        count = -(-len(rows) // size)
+        self._edges = np.arange(count + 1) * len(rows) // count
+        self._split(0, count)
+        self.rows = [rows[start:end] for start, end in pairwise(self._edges)]
+        boxes = [(xyz.min(axis=1), xyz.max(axis=1)) for xyz in map(self._columns, self.rows)]
+        self._low, self._high = np.stack(boxes, axis=2).astype(np.float64)
+
+    def around(self, index: int, margin: float, room: int) -> tuple[Rows, bool]:
+        """Up to `room` points within `margin` of a core's box, and whether those are all.
+
+        If there are more, half of the room goes to the nearest, and half to a sample of the whole
+        margin. The nearest alone would show the network only a small patch of a dense scan.
+        """
+        gaps = self._distances(index, self._low, self._high)
+        others = np.flatnonzero(gaps <= margin)
+        others = others[others != index]
+        rows, distances, reach = np.empty(0, np.intp), np.empty(0), margin
+        for other in others[gaps[others].argsort(kind="stable")]:
+            if len(rows) > room and gaps[other] >= reach:
+                break
+            more, further = self._within(index, self.rows[other], reach)
+            rows, distances = np.append(rows, more), np.append(distances, further)
+            if len(rows) > room:  # one too many is kept, as the sign that some were dropped
+                nearest = distances.argpartition(room)[: room + 1]
+                rows, distances = rows[nearest], distances[nearest]
+                reach = distances[room]
+        if len(rows) <= room:
+            return rows, True
+
+        generator = np.random.default_rng(index)
+        drawn = generator.choice(others, _DRAWS_PER_PLACE * room)
+        places = generator.integers(self._edges[drawn], self._edges[drawn + 1])
+        sample, _ = self._within(index, self._order[places], margin)
+        rows = rows[distances.argsort(kind="stable")]
+        preferred = np.concatenate([rows[: room // 2], sample, rows[room // 2 :]])
+        _, firsts = np.unique(preferred, return_index=True)
+        return preferred[np.sort(firsts)[:room]], False
+
+    def _within(self, index: int, rows: Rows, reach: float) -> tuple[Rows, NDArray[np.float64]]:
+        """Those of `rows` within `reach` of a core's box, and their distances."""
+        xyz = self._columns(rows)
+        distances = self._distances(index, xyz, xyz)
+        inside = np.flatnonzero(distances <= reach)
+        return rows[inside], distances[inside]
+
+    def _split(self, first: int, last: int) -> None:
+        """Reorder the rows of these cores, so that each core's lie together."""
+        if last - first == 1:
+            return
+        middle = (first + last) // 2
+        start, cut, end = self._edges[[first, middle, last]]
+        rows = self._order[start:end]
+        # Across the longest side. Quantiles keep a few stray points from choosing it.
+        sample = self._columns(rows[:: 1 + len(rows) // _POINTS_TO_SAMPLE])
+        low, high = np.quantile(sample, [0.05, 0.95], axis=1, method="nearest")
+        axis = (high - low).argmax()
+        rows[:] = rows[self._positions[rows, axis].argpartition(cut - start)]
+        self._split(first, middle)
+        self._split(middle, last)
+
+    def _columns(self, rows: Rows) -> Positions:
+        """x, y and z as three rows, which NumPy reduces many times faster."""
+        return np.ascontiguousarray(self._positions[rows].T)
+
+    def _distances(self, index: int, low: Positions, high: Positions) -> NDArray[np.float64]:
+        """From a core's box to other boxes, along the axis that separates them most."""
+        gaps = np.maximum(low - self._high[:, [index]], self._low[:, [index]] - high)
+        return np.asarray(gaps.max(axis=0, initial=0))
