@@ -22,7 +22,7 @@ from dpengine.training.step_functions import Step
 Positions = NDArray[np.floating[Any]]
 Rows = NDArray[np.intp]
 
-MAX_POINTS = 200_000
+MAX_POINTS = 150_000  # above a KITTI scan, and about 1.4 GB for MinkUNet34C on a CPU
 MARGIN = 5.0
 
 _POINTS_TO_SAMPLE = 1000
