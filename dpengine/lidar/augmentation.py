@@ -4,7 +4,8 @@ Every random number comes from torch's generator, which DataLoader seeds separat
 """
 
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,11 +14,13 @@ import torch
 from numpy.typing import NDArray
 
 from dpengine.errors import UsageError
+from dpengine.lidar import field_of_view
+from dpengine.lidar.field_of_view import KITTI_PITCH, Degrees
 from dpengine.lidar.files import Points
 from dpengine.lidar.label_map import LabelMap
+from dpengine.log import logger, plural
 
 MIXES = ("none", "laser", "polar", "both")
-_LOWEST_PITCH, _HIGHEST_PITCH = -25, 3  # degrees: the view of KITTI's sensor
 
 
 class Cloud(NamedTuple):
@@ -36,9 +39,10 @@ class Augmentation:
     Args:
         max_yaw: Turn by up to so many degrees either way. A small one keeps the road along x.
         mix: Mix with another scan by "laser" (LaserMix), "polar" (PolarMix), or "both" in turn.
-        paste: The classes that PolarMix pastes. None: the official vehicles, riders and persons.
+        paste: The classes that PolarMix pastes. None: the label map's `movable` classes.
         sector: Keep only a slice of so many degrees, so that a small batch can hold many scenes.
         focus: At 0 any point is as likely to be in the slice's sights; at 1 any class of the scan.
+        pitch: The lowest and highest degrees that LaserMix cuts into bands. None: from the scans.
     """
 
     max_yaw: float = 180
@@ -46,6 +50,7 @@ class Augmentation:
     paste: tuple[str, ...] | None = None
     sector: float | None = None
     focus: float = 0
+    pitch: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         if self.mix not in MIXES:
@@ -57,31 +62,81 @@ class Augmentation:
                 f"max_yaw runs from 0 to 180 and focus from 0 to 1, not {self.max_yaw} and "
                 f"{self.focus}."
             )
+        if self.pitch is not None and not (
+            len(self.pitch) == 2 and -90 <= self.pitch[0] < self.pitch[1] <= 90
+        ):
+            raise UsageError(
+                "pitch must be the lowest and then the highest degrees, from -90 to 90, such as "
+                f"{KITTI_PITCH}, not {self.pitch}."
+            )
 
 
 class Augmenter:
     """Applies an `Augmentation` to the scans of one data set.
 
-    PolarMix pastes the `movable` classes, unless the settings name others.
+    PolarMix pastes the `movable` classes, by default the map's, unless the settings name others.
     """
 
-    def __init__(self, settings: Augmentation, label_map: LabelMap, movable: Sequence[str]) -> None:
+    # The view of KITTI's sensor, until `fit` finds another. Older pickles lack these.
+    _pitch: Degrees = KITTI_PITCH
+    _bearings: Degrees | None = None
+
+    def __init__(
+        self, settings: Augmentation, label_map: LabelMap, movable: Sequence[str] | None = None
+    ) -> None:
         if unknown := set(settings.paste or ()) - set(label_map.classes):
             raise UsageError(
                 f"There is no class {min(unknown)!r} to paste. The classes are "
                 f"{', '.join(label_map.classes)}."
             )
+        movable = label_map.movable if movable is None else movable
         pasted = movable if settings.paste is None else settings.paste
         self._pasted = [n for n, name in enumerate(label_map.classes) if name in pasted]
         self._settings = settings
+
+    def fit(self, clouds: Iterable[Cloud]) -> None:
+        """Adapt the mixing to the sensor's view in some scans. Nothing here is random."""
+        settings = self._settings
+        if settings.mix == "none":
+            return
+        samples, classes = [], set()
+        for cloud in clouds:
+            samples.append(field_of_view.sample(cloud.points))
+            classes.update(np.unique(cloud.labels).tolist())
+        if not samples:
+            return
+        points = np.concatenate(samples)
+        if settings.mix != "polar" and not settings.pitch:
+            self._pitch = field_of_view.pitch_range(points)
+            if self._pitch != KITTI_PITCH:
+                logger.info(
+                    "LaserMix covers the scans' pitch, from {:g} to {:g} degrees. --pitch sets "
+                    "another range.".format(*self._pitch)
+                )
+        if settings.mix == "laser":
+            return
+        self._bearings = field_of_view.bearing_range(points)
+        if self._bearings:
+            logger.info(
+                "The scans cover bearings from {:g} to {:g} degrees, so PolarMix swaps and pastes "
+                "within these.".format(*self._bearings)
+            )
+        if settings.paste != () and classes.isdisjoint(self._pasted):
+            cause = "no class of the label map is known to be a vehicle, a rider or a person"
+            if self._pasted:
+                cause = f"its classes are absent from a sample of {plural(len(samples), 'scan')}"
+            warnings.warn(
+                f"PolarMix has nothing to paste: {cause}. Name the classes with --paste.",
+                stacklevel=4,
+            )
 
     def __call__(self, cloud: Cloud, another: Callable[[], Cloud]) -> Cloud:
         """Every given point must be `files.usable`. `another` reads a second scan to mix in."""
         settings = self._settings
         if settings.mix == "laser" or (settings.mix == "both" and _uniform() < 0.5):
-            mixed = laser_mix(cloud, another())
+            mixed = laser_mix(cloud, another(), settings.pitch or self._pitch)
         elif settings.mix != "none":
-            mixed = polar_mix(cloud, another(), self._pasted)
+            mixed = polar_mix(cloud, another(), self._pasted, self._bearings)
         else:
             mixed = cloud
         cloud = mixed if len(mixed.points) else cloud  # two partial scans may leave nothing
@@ -97,32 +152,48 @@ def turn_mirror_and_scale(points: Points, max_yaw: float) -> Points:
     return _turned(points, math.radians(max_yaw * turn), factors)
 
 
-def laser_mix(first: Cloud, second: Cloud) -> Cloud:
+def laser_mix(first: Cloud, second: Cloud, pitch: Degrees = KITTI_PITCH) -> Cloud:
     """Three to six bands of pitch, from each scan in turn (Kong et al., CVPR 2023)."""
-    bands = int(torch.randint(3, 7, ()))
+    bands, (lowest, highest) = int(torch.randint(3, 7, ())), pitch
 
     def in_even_band(cloud: Cloud) -> NDArray[np.bool_]:
-        x, y, z, _ = cloud.points.T
-        pitch = np.degrees(np.arctan2(z.copy(), np.sqrt(x * x + y * y)))
-        from_top = (_HIGHEST_PITCH - pitch) * (bands / (_HIGHEST_PITCH - _LOWEST_PITCH))
+        from_top = (highest - field_of_view.pitches(cloud.points)) * (bands / (highest - lowest))
         return np.asarray(from_top.clip(0, bands - 1).astype(np.int8) & 1 == 0)
 
     return _joined(first.only(in_even_band(first)), second.only(~in_even_band(second)))
 
 
-def polar_mix(first: Cloud, second: Cloud, pasted: list[int]) -> Cloud:
-    """Swap half a turn half the time, and paste objects thrice (Xiao et al., NeurIPS 2022)."""
+def polar_mix(
+    first: Cloud, second: Cloud, pasted: list[int], bearings: Degrees | None = None
+) -> Cloud:
+    """Swap half a turn half the time, and paste objects thrice (Xiao et al., NeurIPS 2022).
+
+    If the sensor sees only a range of `bearings`, that range takes the place of the full turn:
+    what passes one edge of it comes back in at the other.
+    """
+    edge, end = map(math.radians, bearings or (0, 360))
+    view = end - edge
+
+    def in_half(cloud: Cloud, start: float) -> NDArray[np.bool_]:
+        inside = _within(cloud.points, edge + start, view / 2)
+        if bearings and start > view / 2:
+            inside |= _within(cloud.points, edge, start - view / 2)
+        return inside
+
+    def turned(cloud: Cloud, turn: float) -> Cloud:
+        points = _turned(cloud.points, turn)
+        if bearings:
+            leaving = ~_within(cloud.points, edge, view - turn)
+            points[leaving] = _turned(cloud.points[leaving], turn - view)
+        return Cloud(points, cloud.labels)
+
     parts = [first]
     if _uniform() < 0.5:
-        start = 2 * math.pi * _uniform()
-        parts = [
-            first.only(~_within(first.points, start, math.pi)),
-            second.only(_within(second.points, start, math.pi)),
-        ]
+        start = view * _uniform()
+        parts = [first.only(~in_half(first, start)), second.only(in_half(second, start))]
     objects = second.only(np.isin(second.labels, pasted))
-    turns = [(third + _uniform()) * 2 * math.pi / 3 for third in (0, 1)]
-    copies = [Cloud(_turned(objects.points, turn), objects.labels) for turn in turns]
-    return _joined(*parts, objects, *copies)
+    turns = [(third + _uniform()) * view / 3 for third in (0, 1)]
+    return _joined(*parts, objects, *(turned(objects, turn) for turn in turns))
 
 
 def sector(cloud: Cloud, degrees: float, focus: float) -> Cloud:

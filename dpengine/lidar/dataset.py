@@ -3,23 +3,27 @@
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from dpengine.errors import UsageError
 from dpengine.lidar import features as described
 from dpengine.lidar import files
 from dpengine.lidar.augmentation import Augmenter, Cloud
 from dpengine.lidar.label_map import LabelMap
+from dpengine.log import logger
 from dpengine.sparse.samples import assemble, collate
 from dpengine.sparse.voxels import IGNORED, Voxels
 
 _SCANS_TO_COUNT = 200
+_SCANS_TO_MEASURE = 16
 _LEAST_SHARE = 0.02  # keeps the rarest classes from taking over the loss
 _MIRRORS = np.array([[1, 1, 1, 1], [1, -1, 1, 1], [-1, 1, 1, 1], [-1, -1, 1, 1]], dtype=np.float32)
 
@@ -34,11 +38,59 @@ class ScanPaths(Protocol):
     def labels(self) -> Path | None: ...
 
 
+@dataclass(frozen=True)
+class ScanEncoder:
+    """Turns a scan's points into a sample, with the fields of `sparse.make_sample`.
+
+    Points are float32 rows of x, y, z and remission from 0 to 1. A row without a return, or beyond
+    `files.MAX_RANGE`, is kept from the network: its voxel is -1.
+
+    Args:
+        voxel_size: In metres.
+        features: "plain" or "surface".
+        point_features: Add the "point_features" that a `sparse.PointVoxelNet` takes.
+    """
+
+    voxel_size: float
+    features: str = "plain"
+    point_features: bool = False
+
+    def __post_init__(self) -> None:
+        if self.features not in described.CHANNELS:
+            raise UsageError(
+                f"features must be one of {[*described.CHANNELS]}, not {self.features!r}."
+            )
+
+    def __call__(
+        self, points: files.Points, labels: NDArray[np.int64] | None = None
+    ) -> dict[str, Tensor]:
+        rows, usable = map(torch.from_numpy, (points, files.usable(points)))
+        classes = None if labels is None else torch.from_numpy(labels)
+        return assemble(rows[:, :3], rows, usable, self.voxel_size, classes, self._describe)
+
+    def mirrored(
+        self, points: files.Points, labels: NDArray[np.int64] | None = None
+    ) -> list[dict[str, Tensor]]:
+        """Four batches: the scan as it is, and mirrored in y, x and both. Steps average them."""
+        with np.errstate(invalid="ignore"):
+            return [collate([self(points * each, labels)]) for each in _MIRRORS]
+
+    def _describe(self, points: Tensor, voxels: Voxels) -> dict[str, Tensor]:
+        fields = {"features": described.of_voxels(self.features, points, voxels)}
+        if self.point_features:
+            fields["point_features"] = described.of_points(self.features, points, self.voxel_size)
+        return fields
+
+
 class ScanDataset(Dataset[dict[str, Tensor]]):
     """Reads, augments and voxelises the given scans. A subclass only has to find their files.
 
     Samples have the fields of `sparse.make_sample`. Either every scan has labels, or none has.
     """
+
+    # For older pickles, which lack these.
+    _columns: int | None = None
+    _has_mentioned_gaps = False
 
     def __init__(
         self,
@@ -50,35 +102,45 @@ class ScanDataset(Dataset[dict[str, Tensor]]):
         augmenter: Augmenter | None,
         features: str,
         point_features: bool,
+        columns: int | None = None,
     ) -> None:
-        if features not in described.CHANNELS:
-            raise UsageError(f"features must be one of {[*described.CHANNELS]}, not {features!r}.")
         if not 0 < remission_max < math.inf:
             raise UsageError(f"remission_max must be above 0, such as 255, not {remission_max}.")
         self.scans, self.label_map = scans, label_map
         self._augmenter = augmenter
         self._voxel_size, self._remission_max = voxel_size, remission_max
         self._features, self._has_point_features = features, point_features
-        self._has_warned = False
-        for scan in scans:  # so that a truncated file shows now, and not hours into training
-            files.check_sizes(scan.points, scan.labels)
+        self._columns, self._has_warned = columns, False
+        self._encoder()  # refuses unknown features
+        # So that a truncated file shows now, and not hours into training. Sizes that also fit
+        # five columns are common, so only one scan of each kind is read.
+        kinds = {files.possible_columns(scan.points, scan.labels, columns): scan for scan in scans}
+        for scan in kinds.values():
+            files.check_sizes(scan.points, scan.labels, columns)
+        if augmenter:
+            spread = range(0, len(scans), max(1, math.ceil(len(scans) / _SCANS_TO_MEASURE)))
+            augmenter.fit(self._usable(index) for index in spread)
 
     def __len__(self) -> int:
         return len(self.scans)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        if not self._augmenter:
-            return self._sample(self._read(self.scans[index]))
-        cloud = self._augmenter(
-            self._usable(index), lambda: self._usable(int(torch.randint(len(self), ())))
-        )
-        return self._sample(cloud)
+        if self._augmenter:
+            cloud = self._augmenter(
+                self._usable(index), lambda: self._usable(int(torch.randint(len(self), ())))
+            )
+        else:
+            cloud = self.read(index)
+        return self._encoder()(cloud.points, self._labels_of(cloud))
+
+    def read(self, index: int) -> Cloud:
+        """Every row of a scan, with remission from 0 to 1, and its class or `IGNORED`."""
+        return self._read(self.scans[index])
 
     def mirrored(self, index: int) -> list[dict[str, Tensor]]:
         """Four batches: the scan as it is, and mirrored in y, x and both. Steps average them."""
-        points, labels = self._read(self.scans[index])
-        with np.errstate(invalid="ignore"):
-            return [collate([self._sample(Cloud(points * each, labels))]) for each in _MIRRORS]
+        cloud = self.read(index)
+        return self._encoder().mirrored(cloud.points, self._labels_of(cloud))
 
     def class_weights(self, balance: float = 0.5) -> Tensor:
         """Each class's share of the points, to the power of minus `balance`, for a loss."""
@@ -92,30 +154,29 @@ class ScanDataset(Dataset[dict[str, Tensor]]):
         return (counts / counts.sum().clamp(min=1) + _LEAST_SHARE).pow(-balance)
 
     def _read(self, scan: ScanPaths) -> Cloud:
-        points = files.read_points(scan.points)
+        points = files.read_points(scan.points, self._columns, labels=scan.labels)
         if not self._has_warned and (doubt := files.remission_doubt(points, self._remission_max)):
             self._has_warned = True
             warnings.warn(f"{scan.points} has {doubt}", stacklevel=3)
+        # A loader's workers start afresh in each epoch, and would each repeat this.
+        if not (self._has_mentioned_gaps or get_worker_info() or files.usable(points).all()):
+            self._has_mentioned_gaps = True
+            for gap in files.left_out(points):
+                logger.info(f"{scan.points} has {gap}")
         if self._remission_max != 1:
             with np.errstate(all="ignore"):
                 points[:, 3] /= self._remission_max
         if not scan.labels:
             return Cloud(points, np.full(len(points), IGNORED))
-        files.require_label_count(scan.labels, len(points), scan.points)
         return Cloud(points, files.read_labels(scan.labels, self.label_map))
 
     def _usable(self, index: int) -> Cloud:
-        cloud = self._read(self.scans[index])
+        cloud = self.read(index)
         usable = files.usable(cloud.points)
         return cloud if usable.all() else cloud.only(usable)
 
-    def _sample(self, cloud: Cloud) -> dict[str, Tensor]:
-        points, usable = map(torch.from_numpy, (cloud.points, files.usable(cloud.points)))
-        labels = torch.from_numpy(cloud.labels) if self.scans[0].labels else None
-        return assemble(points[:, :3], points, usable, self._voxel_size, labels, self._describe)
+    def _encoder(self) -> ScanEncoder:
+        return ScanEncoder(self._voxel_size, self._features, self._has_point_features)
 
-    def _describe(self, points: Tensor, voxels: Voxels) -> dict[str, Tensor]:
-        fields = {"features": described.of_voxels(self._features, points, voxels)}
-        if self._has_point_features:
-            fields["point_features"] = described.of_points(self._features, points, self._voxel_size)
-        return fields
+    def _labels_of(self, cloud: Cloud) -> NDArray[np.int64] | None:
+        return cloud.labels if self.scans[0].labels else None

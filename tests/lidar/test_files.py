@@ -47,7 +47,6 @@ DAMAGED_SCANS = [
     (lambda x: x[:0], "empty"),
     (lambda x: x[:-1], "cut short"),
     (lambda x: x[:-4], "different scans"),
-    (five_floats, "five floats"),
     (lambda x: x.reshape(-1, 4)[:, :3], "three floats"),
     (lambda x: x.astype("f8"), "float64"),
     (lambda x: x * np.nan, "no finite point"),
@@ -78,11 +77,12 @@ def test_damaged_predictions_are_named(synthetic_scans, capsys, change, cause):
     assert cause in said
 
 
-@pytest.mark.parametrize("change", [lambda x: x, np.abs])
-def test_five_floats_are_noticed_without_labels(data, change):
-    rewrite(data / SCAN, "f4", lambda x: change(five_floats(x)[:400]))
-    with pytest.raises(dp.UsageError, match="five floats"):
-        validation(data, labels=False)[0]
+@pytest.mark.parametrize("labels", [True, False])
+def test_five_columns_give_the_samples_of_four(data, labels):
+    expected = list(validation(data, labels=labels))
+    for path in data.glob("sequences/08/velodyne/*"):
+        rewrite(path, "f4", five_floats)
+    torch.testing.assert_close(list(validation(data, labels=labels)), expected, rtol=0, atol=0)
 
 
 def test_a_scan_past_the_limit_is_refused_unread(data, monkeypatch):
@@ -135,6 +135,7 @@ def test_random_damage_is_refused_or_read_as_the_bytes_say(data):
             outcomes.add("read")
             points = torch.from_numpy(np.fromfile(data / SCAN, "<f4").reshape(-1, 4))
             seen = (points.abs() <= torch.tensor([1e3, 1e3, 1e3, 1e6])).all(1)
+            seen &= points[:, :3].any(1)
             assert torch.equal(sample["point_voxel"] >= 0, seen)
             cells = sample["coordinates"][sample["point_voxel"][seen]]
             assert torch.equal(cells, (points[seen, :3] / 0.2).floor().int())

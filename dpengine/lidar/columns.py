@@ -1,0 +1,40 @@
+"""Tells how many floats each point of a scan file has. The file has no header that says so.
+
+Cut into rows of the right length, the floats form columns that differ: x is not distributed like
+remission. At a wrong length, each column mixes the true ones, and the columns look alike.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LENGTHS = (3, 4, 5, 6)
+_BLOCK = 60  # floats, which make whole rows of every length
+_CHANCE = 25  # by chance alone, a contrast is about 10 at most, and almost never twice this
+
+
+def likely_columns(values: NDArray[np.float32]) -> list[int]:
+    """The lengths of a row, from 3 to 6, that the values don't rule out. The likeliest is first."""
+    blocks = values[: len(values) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
+    for most in (30, 10_000):  # the larger sample is for scans in which few rows have a return
+        contrasts = _contrasts(blocks[:: 1 + len(blocks) // most].ravel())
+        best = max(contrasts.values())
+        if best > 8 * _CHANCE:
+            break
+    likely = [length for length in _LENGTHS if contrasts[length] >= best / 2 - _CHANCE]
+    # Rows of three also fit a length of six, and the shorter length is the true one.
+    return sorted(likely, key=lambda length: contrasts[length] < 0.9 * best)
+
+
+def _contrasts(values: NDArray[np.float32]) -> dict[int, float]:
+    """How much the columns differ at each length: Kruskal and Wallis's H, of level and spread."""
+    _, which, counts = np.unique(values.view(np.int32), return_inverse=True, return_counts=True)
+    # As integers, floats sort by sign and then by size, and NaN needs no special case.
+    ranks = (counts.cumsum() - counts / 2)[which] - len(values) / 2
+    contrasts = dict.fromkeys(_LENGTHS, 0.0)
+    for scores in (ranks, np.abs(ranks)):
+        if len(scores) and (variance := scores.var()):
+            sums = scores.reshape(-1, _BLOCK).sum(axis=0)
+            for length in _LENGTHS:
+                means = sums.reshape(-1, length).sum(axis=0) * length / len(scores)
+                contrasts[length] += len(scores) * means.var() / variance
+    return contrasts
