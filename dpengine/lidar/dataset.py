@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
 from dpengine.errors import UsageError
 from dpengine.lidar import features as described
@@ -158,8 +158,7 @@ class ScanDataset(Dataset[dict[str, Tensor]]):
         if not self._has_warned and (doubt := files.remission_doubt(points, self._remission_max)):
             self._has_warned = True
             warnings.warn(f"{scan.points} has {doubt}", stacklevel=3)
-        # A loader's workers start afresh in each epoch, and would each repeat this.
-        if not (self._has_mentioned_gaps or get_worker_info() or files.usable(points).all()):
+        if not (self._has_mentioned_gaps or files.usable(points).all()):
             self._has_mentioned_gaps = True
             for gap in files.left_out(points):
                 logger.info(f"{scan.points} has {gap}")

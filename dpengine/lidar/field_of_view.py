@@ -18,15 +18,17 @@ KITTI_PITCH = (-25, 3)
 
 _PITCH_TOLERANCE = 4  # degrees, within which a sensor counts as KITTI's
 _LEAST_GAP = 60  # degrees of bearing; a mast or a cabin hides less
+_LEAST_RANGE = 1  # metres; the direction of a nearer point says little about its beam
 _POINTS_TO_KEEP = 20_000
 
 
 def sample(points: Points) -> Points:
     """Some of a scan's points. Every nth would hold only a few beams of some sensors."""
-    if len(points) <= _POINTS_TO_KEEP:
-        return points
-    golden_ratio = (1 + math.sqrt(5)) / 2
-    return points[(np.arange(_POINTS_TO_KEEP) * golden_ratio % 1 * len(points)).astype(int)]
+    if len(points) > _POINTS_TO_KEEP:
+        golden_ratio = (1 + math.sqrt(5)) / 2
+        points = points[(np.arange(_POINTS_TO_KEEP) * golden_ratio % 1 * len(points)).astype(int)]
+    is_far = np.linalg.norm(points[:, :3], axis=1) > _LEAST_RANGE
+    return points[is_far] if is_far.any() else points
 
 
 def pitches(points: Points) -> NDArray[np.float32]:

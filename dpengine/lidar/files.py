@@ -105,6 +105,8 @@ def read_points(
     """
     possible = possible_columns(path, labels, columns, max_points)
     values = np.fromfile(path, "<f4")
+    if labels and possible == (5,) and not columns and likely_columns(values) == [4]:
+        require_label_count(labels, len(values) // 4, path)  # exactly a fifth of them is missing
     rows = values.reshape(-1, possible[0] if labels else _columns(path, values, possible, columns))
     _require_within(max_points, len(rows), path)
     if rows.shape[1] == 3:
@@ -115,7 +117,7 @@ def read_points(
     # Range images fill a row without a return with -1. Zeros stay zeros when scaled or mirrored.
     marked = np.flatnonzero(points[:, 3] == -1)
     points[marked[(points[marked] == -1).all(axis=1)]] = 0
-    if problem := _problem(points, max_range, is_layout_known=bool(labels or columns)):
+    if problem := _problem(points, max_range, is_layout_stated=bool(columns)):
         raise UsageError(f"{path} {problem}")
     return points
 
@@ -160,7 +162,8 @@ def left_out(points: Points) -> list[str]:
 
 def remission_doubt(points: Points, remission_max: float) -> str | None:
     """What to say if a scan's remission is absent, or on another scale than the stated one."""
-    return remission.doubt(_returns(points)[:, 3], remission_max)
+    values = _returns(points)[:, 3]
+    return remission.doubt(values[np.abs(values) <= _MAX_REMISSION], remission_max)
 
 
 def read_labels(path: Path, label_map: LabelMap) -> NDArray[np.int64]:
@@ -226,7 +229,7 @@ def _cut_short(path: Path, size: int, columns: int) -> UsageError:
     )
 
 
-def _problem(points: Points, max_range: float, is_layout_known: bool) -> str | None:
+def _problem(points: Points, max_range: float, is_layout_stated: bool) -> str | None:
     returns = _returns(points)
     if not len(returns):
         if np.isfinite(points).all(axis=1).any():
@@ -234,7 +237,7 @@ def _problem(points: Points, max_range: float, is_layout_known: bool) -> str | N
         return "has no finite point. Export it again, or remove it."
     # Rows of another length put coordinates where remission belongs.
     is_negative = (returns[:, 3] < 0) & (returns[:, 3] != -1)
-    if not is_layout_known and np.count_nonzero(is_negative) > len(returns) / 20:
+    if not is_layout_stated and np.count_nonzero(is_negative) > len(returns) / 20:
         return (
             "has negative remission, so its rows may not be four floats. Give --columns, or save "
             "x, y, z and remission as little-endian float32."
