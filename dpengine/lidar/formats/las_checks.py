@@ -1,0 +1,100 @@
+"""Compares the sizes that a LAS or LAZ file states with the file itself.
+
+laspy and lazrs trust them, so a damaged one could cost minutes or gigabytes, or end the process.
+Each check raises a ValueError that says what is wrong.
+"""
+
+import math
+import struct
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+from dpengine.lidar.formats.rows import check_binary
+from dpengine.lidar.formats.source import wrong_count
+
+_VLR_BYTES, _EVLR_BYTES = 54, 60  # the headers of a variable-length record and of an extended one
+_UNCHUNKED, _LAYERED = 1, 3  # kinds of LAZ compressor
+_LAYERS = {6: 9, 7: 10, 8: 11, 9: 10, 10: 12}  # by point format, and one more for each extra byte
+
+
+def check_records(file: BinaryIO, size: int) -> None:
+    """The variable-length records, which laspy reads along with the header."""
+    if file.read(4) != b"LASF":
+        raise ValueError("it doesn't start with LASF")
+    points_start, count = _unpack(file, 96, "<II")
+    if not count * _VLR_BYTES <= points_start <= size:
+        raise ValueError("its header is longer than the file")
+    (minor_version,) = _unpack(file, 25, "B")
+    if minor_version >= 4:
+        position, count = _unpack(file, 235, "<QI")
+        for _ in range(count):
+            if position < points_start or not any(_unpack(file, position + 2, "16B")):
+                raise ValueError("the records after its points are missing")
+            position += _EVLR_BYTES + _unpack(file, position + 20, "<Q")[0]
+            if position > size:
+                raise ValueError("it ends within the records after its points")
+
+
+def check_uncompressed(file: BinaryIO, header: Any, size: int) -> None:
+    ends = [size, header.start_of_first_evlr if header.number_of_evlrs else size]
+    if header.global_encoding.waveform_data_packets_internal:
+        ends.append(header.start_of_waveform_data_packet_record or size)
+    check_binary(file, header.point_count, header.point_format.size, min(ends), is_last=True)
+
+
+def check_compressed(file: BinaryIO, header: Any, size: int, lazrs: Any) -> None:
+    """A LAZ file's points are compressed in chunks, and a table after them lists their sizes."""
+    settings = header.vlrs[header.vlrs.index("LasZipVlr")].record_data
+    vlr, count, start = lazrs.LazVlr(settings), header.point_count, header.offset_to_point_data
+    if vlr.item_size() != header.point_format.size:
+        raise ValueError("its header and its compressor disagree on the size of a point")
+    if settings[0] == _UNCHUNKED:
+        return
+    (table_start,) = _unpack(file, start, "<q")
+    if table_start == -1:  # it was written to a pipe
+        (table_start,) = _unpack(file, size - 8, "<q")
+    room = table_start - start - 8
+    if room < 0 or _unpack(file, table_start + 4, "<I")[0] > room // vlr.item_size() + 1:
+        raise ValueError("its table of chunks is missing")
+    file.seek(start)
+    table = lazrs.read_chunk_table(file, vlr)
+    if sum(length for _, length in table) > room:
+        raise ValueError("its table of chunks is wrong")
+
+    if settings[0] == _LAYERED:
+        found = _count_layered(file, header, [length for _, length in table])
+    elif vlr.uses_variable_size_chunks():
+        found = sum(points for points, _ in table)
+    else:  # only the header says how many points the last chunk has
+        chunks = math.ceil(count / vlr.chunk_size())
+        if chunks != len(table):
+            raise wrong_count(count, "more" if chunks < len(table) else "fewer")
+        # If those points can be read without the chunk's last bytes, it holds further ones.
+        file.seek(start + 8 + sum(length for _, length in table[:-1]))
+        data, last = file.read(max(table[-1][1] - 8, 0)), (count - 1) % vlr.chunk_size() + 1
+        with suppress(lazrs.LazrsError):
+            points = bytearray(last * vlr.item_size())
+            lazrs.decompress_points_with_chunk_table(data, settings, points, [(last, len(data))])
+            raise wrong_count(count, "more")
+        return
+    if found != count:
+        raise wrong_count(count, found)
+
+
+def _count_layered(file: BinaryIO, header: Any, lengths: list[int]) -> int:
+    """Each chunk has one plain point, its number of points, and the sizes of its layers."""
+    point_format, position, found = header.point_format, header.offset_to_point_data + 8, 0
+    layout = f"<{1 + _LAYERS[point_format.id] + point_format.num_extra_bytes}I"
+    for length in filter(None, lengths):
+        points, *layers = _unpack(file, position + point_format.size, layout)
+        if sum(layers) > length:
+            raise ValueError("a chunk of its points is wrong")
+        position, found = position + length, found + points
+    return found
+
+
+def _unpack(file: BinaryIO, position: int, layout: str) -> tuple[int, ...]:
+    if position + struct.calcsize(layout) > file.seek(0, 2):
+        raise ValueError("it ends too early")
+    file.seek(position)
+    return struct.unpack(layout, file.read(struct.calcsize(layout)))
