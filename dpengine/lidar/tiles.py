@@ -7,13 +7,14 @@ class from its own core. The margin holds the points around the core, which serv
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import pairwise
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dpengine.engine import Engine
-from dpengine.errors import UsageError, require_positive
+from dpengine.errors import UsageError
 from dpengine.lidar.steps import prediction_step
 from dpengine.log import logger
 from dpengine.sparse.voxels import IGNORED
@@ -62,7 +63,8 @@ def predict_cloud(
     positions = np.asarray(positions)
     if positions.shape[1:] != (3,):
         raise UsageError(f"positions must have the shape (n, 3), not {positions.shape}.")
-    require_positive("max_points", max_points)
+    if not isinstance(max_points, Integral) or max_points < 1:
+        raise UsageError(f"max_points must be a whole number above zero, not {max_points!r}.")
     if not margin >= 0:
         raise UsageError(f"margin must be 0 or more, not {margin}.")
 
@@ -171,7 +173,7 @@ class _Cores:
         # Across the longest side. Quantiles keep a few stray points from choosing it.
         sample = self._columns(rows[:: 1 + len(rows) // _POINTS_TO_SAMPLE])
         low, high = np.quantile(sample, [0.05, 0.95], axis=1, method="nearest")
-        axis = (high - low).argmax()
+        axis = (high / 2 - low / 2).argmax()  # halves cannot overflow
         rows[:] = rows[self._positions[rows, axis].argpartition(cut - start)]
         self._split(first, middle)
         self._split(middle, last)
@@ -182,5 +184,6 @@ class _Cores:
 
     def _distances(self, index: int, low: Positions, high: Positions) -> NDArray[np.float64]:
         """From a core's box to other boxes, along the axis that separates them most."""
-        gaps = np.maximum(low - self._high[:, [index]], self._low[:, [index]] - high)
+        with np.errstate(over="ignore"):
+            gaps = np.maximum(low - self._high[:, [index]], self._low[:, [index]] - high)
         return np.asarray(gaps.max(axis=0, initial=0))

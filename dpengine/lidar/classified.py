@@ -1,0 +1,60 @@
+"""Checks and scores arrays that hold a class for each point."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from dpengine.errors import UsageError
+from dpengine.lidar.label_map import UNKNOWN
+from dpengine.lidar.scoring import accuracy, class_iou, confusion_matrix, mean_iou
+from dpengine.sparse.voxels import IGNORED
+
+
+def score_classes(
+    truth: ArrayLike, prediction: ArrayLike, classes: Sequence[str]
+) -> dict[str, float]:
+    """Score predicted classes against the true ones, as `scoring_step` does.
+
+    Args:
+        truth: A class for each point. Points with `IGNORED` do not count.
+        prediction: A class for each point. `IGNORED` is a miss for IoU.
+        classes: The classes' names.
+
+    Returns:
+        "miou", "accuracy" and "per_class_iou/<class>", which `score_table` prints. The mean is over
+        all classes, and one that is absent has an IoU of 0.
+
+    Raises:
+        UsageError: If the lengths differ, or a value is not a class.
+    """
+    true = checked_classes(truth, "The true classes", len(classes))
+    predicted = checked_classes(prediction, "The predicted classes", len(classes))
+    if len(true) != len(predicted):
+        raise UsageError(f"There are {len(true)} true classes but {len(predicted)} predicted ones.")
+    confusion = confusion_matrix(torch.from_numpy(true), torch.from_numpy(predicted), len(classes))
+    per_class = {f"per_class_iou/{k}": x for k, x in class_iou(confusion, classes).items()}
+    return {"miou": mean_iou(confusion), "accuracy": accuracy(confusion), **per_class}
+
+
+def checked_classes(values: ArrayLike, what: str, count: int | None = None) -> NDArray[np.int64]:
+    """A copy of `values`, each of which must be `IGNORED` or one of `count` classes."""
+    array = np.asarray(values)
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        raise UsageError(
+            f"{what} must be one integer for each point, not {array.dtype} of shape {array.shape}."
+        )
+    array = array.astype(np.int64)
+    if unknown := np.count_nonzero(array == UNKNOWN):
+        raise UsageError(
+            f"{what} hold {UNKNOWN} for {unknown} points, which marks a raw id that the label map "
+            "lacks. Give every raw id of the files a class, or list it as ignored."
+        )
+    is_wrong = (array != IGNORED) & ((array < 0) | (array >= (count or np.inf)))
+    if is_wrong.any():
+        raise UsageError(
+            f"{what} hold {array[is_wrong][0]}, which is neither a class nor IGNORED ({IGNORED}). "
+            "Convert raw ids with `label_map.to_classes`."
+        )
+    return array

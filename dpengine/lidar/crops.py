@@ -1,0 +1,104 @@
+"""A training set of random crops, for clouds that are too large to train on whole."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from dpengine.errors import UsageError, require_positive
+from dpengine.lidar.classified import checked_classes
+from dpengine.sparse.samples import make_sample
+from dpengine.sparse.voxels import IGNORED
+
+_COARSEST_STRIDE = 16  # MinkUNet's
+
+
+class RandomCrops(Dataset[dict[str, Tensor]]):
+    """Upright cylinders of points, cut at random from large clouds and voxelised.
+
+    Each crop is centred on a random labelled point, turned about the vertical, and mirrored half
+    of the time. The features stay as they are, so they must not depend on the direction. All draws
+    come from torch's generator, so a resumed run gets the crops that an unbroken one would.
+
+    Args:
+        clouds: For each cloud its positions (n, 3), features (n, channels) and classes (n,), with
+            `IGNORED` for points without one. Survey coordinates keep their precision as float64.
+        voxel_size: In the positions' unit.
+        radius: Of a crop, in the same unit.
+        length: The number of crops in an epoch.
+
+    Raises:
+        UsageError: If a cloud's arrays do not match, or no point has a class.
+    """
+
+    def __init__(
+        self,
+        clouds: Iterable[tuple[ArrayLike, ArrayLike, ArrayLike]],
+        voxel_size: float,
+        radius: float,
+        *,
+        length: int = 1000,
+    ) -> None:
+        if not (0 < voxel_size < math.inf and 0 < radius < math.inf):
+            raise UsageError(f"voxel_size and radius must be above 0, not {voxel_size}, {radius}.")
+        require_positive("length", length)
+        self._voxel_size, self._radius, self._length = voxel_size, radius, length
+        self._clouds = [_SortedCloud(*cloud) for cloud in clouds]
+        self._starts = np.cumsum([0, *(len(cloud.labelled) for cloud in self._clouds)])
+        if not self._starts[-1]:
+            raise UsageError("No point has a class to learn. Check the files and the label map.")
+        if len(widths := {cloud.features.shape[1] for cloud in self._clouds}) > 1:
+            raise UsageError(f"All clouds need the same number of features, not {sorted(widths)}.")
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        """A new crop at each call, with the fields of `sparse.make_sample`."""
+        if index >= self._length:
+            raise IndexError(index)
+        drawn = int(torch.randint(int(self._starts[-1]), ()))
+        number = self._starts.searchsorted(drawn, "right") - 1
+        cloud = self._clouds[number]
+        centre = cloud.positions[cloud.labelled[drawn - self._starts[number]]]
+        rows = cloud.near(centre, self._radius)
+
+        turn, mirror, *shift = torch.rand(5).tolist()
+        cos, sin = math.cos(2 * math.pi * turn), math.sin(2 * math.pi * turn)
+        x, y, z = (cloud.positions[rows] - centre).T
+        turned = np.stack([x * cos - y * sin, (x * sin + y * cos) * (-1) ** (mirror < 0.5), z], 1)
+        # Or the grid would always have a corner on the centre, which is most often on the ground.
+        turned += np.multiply(shift, _COARSEST_STRIDE * self._voxel_size)
+        return make_sample(turned, cloud.features[rows], self._voxel_size, cloud.classes[rows])
+
+
+class _SortedCloud:
+    """The finite points, in order along the longer side, so that a crop reads only a strip."""
+
+    def __init__(self, positions: ArrayLike, features: ArrayLike, classes: ArrayLike) -> None:
+        xyz, values = np.asarray(positions, np.float64), np.asarray(features, np.float32)
+        labels = checked_classes(classes, "A cloud's classes")
+        if xyz.shape != (len(labels), 3) or values.ndim != 2 or len(values) != len(labels):
+            raise UsageError(
+                "A cloud needs positions of shape (n, 3), features of shape (n, channels) and n "
+                f"classes, not {xyz.shape}, {values.shape} and {len(labels)}."
+            )
+        rows = np.flatnonzero(np.isfinite(xyz).all(axis=1) & np.isfinite(values).all(axis=1))
+        self._axis = xyz[rows, :2].std(axis=0).argmax() if len(rows) else 0
+        rows = rows[xyz[rows, self._axis].argsort(kind="stable")]
+        self.positions = np.asfortranarray(xyz[rows])  # or each search would copy its column
+        self.features, self.classes = values[rows], labels[rows]
+        self.labelled = np.flatnonzero(self.classes != IGNORED)
+
+    def near(self, centre: NDArray[np.float64], radius: float) -> NDArray[np.intp]:
+        along, middle = self.positions[:, self._axis], centre[self._axis]
+        start, end = (
+            along.searchsorted(middle - radius),
+            along.searchsorted(middle + radius, "right"),
+        )
+        x, y = (self.positions[start:end, :2] - centre[:2]).T
+        return start + np.flatnonzero(np.hypot(x, y) <= radius)
