@@ -1,4 +1,4 @@
-"""Finds scans, labels and predictions in folders with SemanticKITTI's layout."""
+"""Finds the scans of a split, or a single scan, and pairs them with their labels."""
 
 import os
 from collections.abc import Iterable
@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from dpengine.errors import UsageError
 from dpengine.kitti.classes import OFFICIAL
+from dpengine.kitti.inventory import Inventory, SplitFiles
+from dpengine.kitti.names import Name, and_more, listed, name_of, shown
+from dpengine.kitti.sequence_files import SCANS, Key, PathLike, SequenceFiles
+from dpengine.kitti.sequence_files import SYNTHETIC_NOTE as SYNTHETIC_NOTE
 from dpengine.lidar.label_map import SPLITS, LabelMap
 from dpengine.log import plural
-
-PathLike = str | os.PathLike[str]
-
-SYNTHETIC_NOTE = "SYNTHETIC.txt"
-"""Beside `sequences`, this file marks scans as simulated."""
 
 OFFICIAL_SCANS = (
     *(4541, 1101, 4661, 801, 271, 2761, 1101, 1101, 4071, 1591, 1201),
@@ -22,85 +21,15 @@ OFFICIAL_SCANS = (
 )
 """By sequence."""
 
-_SUFFIXES = {"velodyne": ".bin", "labels": ".label", "predictions": ".label"}
-_SOURCES = {
-    "velodyne": "Scans are in KITTI's data_odometry_velodyne.zip.",
-    "labels": "Labels are in SemanticKITTI's data_odometry_labels.zip: unpack it into the same "
-    "folder as the scans, or give its folder as --labels.",
-    "predictions": "`dpengine kitti predict --out DIR` writes them.",
-}
-
-
-class SequenceFiles:
-    """The files `sequences/NN/KIND/NNNNNN.*` of one kind: "velodyne", "labels" or "predictions"."""
-
-    def __init__(self, folder: PathLike, kind: str) -> None:
-        given = Path(folder).expanduser()
-        if not given.is_dir():
-            unpack = "Unpack it, and give" if given.suffix.lower() == ".zip" else "Give"
-            raise UsageError(f"{given} is not a folder. {unpack} the folder that holds sequences/.")
-        self.kind, self.source = kind, _SOURCES[kind]
-        candidates = {
-            root: {n: path for n, path in _numbered(root, "").items() if path.is_dir()}
-            for root in (given / "dataset" / "sequences", given / "sequences", given)
-        }
-        with_kind = [r for r, own in candidates.items() if any(map(self._has_kind, own.values()))]
-        roots = with_kind or [root for root, sequences in candidates.items() if sequences]
-        if not roots:
-            raise UsageError(
-                f"{given} is not a SemanticKITTI folder: it has no sequences/08/{self._pattern} or "
-                f"the like. Give the folder that holds sequences/. {self.source}"
-            )
-        self.root = roots[0]
-        self.sequences = candidates[self.root]
-
-    @property
-    def is_synthetic(self) -> bool:
-        return (self.root.parent / SYNTHETIC_NOTE).exists()
-
-    def frames(self, sequence: int) -> dict[int, Path]:
-        """By number, in order."""
-        return _numbered(self._folder(sequence), _SUFFIXES[self.kind])
-
-    def files(self, sequences: Iterable[int]) -> dict[tuple[int, int], Path]:
-        """By the numbers of the sequence and the frame, which pair the files of two trees."""
-        return {(n, frame): path for n in sequences for frame, path in self.frames(n).items()}
-
-    def file(self, sequence: int, frame: int) -> Path:
-        if path := self.frames(sequence).get(frame):
-            return path
-        raise UsageError(f"There is no {self.expected(sequence, frame)}. {self.source}")
-
-    def expected(self, sequence: int, frame: int) -> Path:
-        """Where a missing file belongs."""
-        return self._folder(sequence) / f"{frame:06}{_SUFFIXES[self.kind]}"
-
-    def lacks(self, split: str, sequences: Iterable[int]) -> UsageError:
-        noun = "scans" if self.kind == "velodyne" else self.kind
-        return UsageError(
-            f"{self.root} has no {noun} of the {split} split: expected {self._pattern} in "
-            f"{listed(sequences)}. {self.source}"
-        )
-
-    @property
-    def _pattern(self) -> str:
-        return f"{self.kind}/000000{_SUFFIXES[self.kind]}"
-
-    def _has_kind(self, sequence: Path) -> bool:
-        return (sequence / self.kind).is_dir()
-
-    def _folder(self, sequence: int) -> Path:
-        return self.sequences.get(sequence, self.root / f"{sequence:02}") / self.kind
-
 
 class Scan(NamedTuple):
-    sequence: int
+    sequence: Name
     points: Path
     labels: Path | None
 
     @property
     def prediction_name(self) -> str:
-        return f"sequences/{self.sequence:02}/predictions/{int(self.points.stem):06}.label"
+        return f"sequences/{shown(self.sequence)}/predictions/{self.points.stem}.label"
 
 
 @dataclass(frozen=True)
@@ -108,13 +37,17 @@ class Split:
     name: str
     scans: list[Scan]
     synthetic: bool
-    missing_sequences: list[int]
+    missing_sequences: list[Name]
     official_size: int | None
     """The scans that SemanticKITTI has in these sequences, if this may be SemanticKITTI."""
     unlabelled: int
     """Scans that were left out for having no labels."""
     unpaired: int
     """Label files that were left out for having no scan."""
+    origin: str = ""
+    """The sequences and the lists that gave the scans."""
+    notes: tuple[str, ...] = ()
+    """On the folders that were chosen, and on other files that were left out."""
 
     @property
     def is_partial(self) -> bool:
@@ -123,73 +56,202 @@ class Split:
     def __str__(self) -> str:
         scans = plural(len(self.scans), "synthetic scan" if self.synthetic else "scan")
         whole = f" of SemanticKITTI's {self.official_size}" if self.is_partial else ""
-        parts = [f"{self.name}: {scans}{whole} from {listed({s.sequence for s in self.scans})}"]
+        origin = self.origin or listed({scan.sequence for scan in self.scans})
+        parts = [f"{self.name}: {scans}{whole} from {origin}"]
         if self.missing_sequences:
             parts.append(f"none from {listed(self.missing_sequences)}")
         if self.unlabelled:
             parts.append(f"{plural(self.unlabelled, 'scan')} without labels left out")
         if self.unpaired:
             parts.append(f"{plural(self.unpaired, 'label file')} without scans left out")
-        return "; ".join(parts)
+        return "; ".join([*parts, *self.notes])
 
 
 def find_split(
-    data: PathLike, name: str, labels: PathLike | None, label_map: LabelMap = OFFICIAL
+    data: PathLike,
+    name: str,
+    labels: PathLike | None,
+    label_map: LabelMap = OFFICIAL,
+    *,
+    scan_folder: str | None = None,
+    label_folder: str | None = None,
 ) -> Split:
-    """The split's scans in order. Given a folder of `labels`, those that have some in it."""
-    sequences = sequences_of(name, label_map)
-    tree = SequenceFiles(data, "velodyne")
-    if not (points := tree.files(sequences)):
-        raise tree.lacks(name, sequences)
-    paired, label_files = list(points), {}
-    if labels is not None:
-        label_tree = SequenceFiles(labels, "labels")
-        label_files = label_tree.files(sequences)
-        if not (paired := [key for key in points if key in label_files]):
-            raise label_tree.lacks(name, sequences)
-    is_official = sequences == OFFICIAL.sequences(name) and not tree.is_synthetic
+    """The scans of a split in order, each once.
+
+    Args:
+        data: The folder of sequences, to which the paths in list files are relative.
+        name: One of `label_map.splits`, or several joined as "train+val".
+        labels: The folder in which to seek labels. If given, scans without any are left out.
+        label_map: It says which sequences or list files each split has.
+        scan_folder: The folder inside each sequence that holds its scans.
+        label_folder: The folder inside each sequence that holds its labels.
+
+    Raises:
+        UsageError: The split is empty, a listed file is absent, or the folder is ambiguous.
+    """
+    inventory = Inventory(data, labels, label_map, scan_folder, label_folder)
+    found = inventory.split(name)
+    require_listed(found.absent_scans, "--data")
+    require_listed(found.absent_labels, "--labels, or else to --data")
+    if not found.scans:
+        raise lacking(inventory.scans, name, found)
+    paired = [key for key in found.scans if labels is None or key in found.labels]
+    if inventory.labels and not paired:
+        raise lacking(inventory.labels, name, found)
+    sequences = {sequence for sequence, _ in paired}
+    sizes = [official_sizes(inventory, part) for part in inventory.parts(name)]
     return Split(
         name,
-        [Scan(key[0], points[key], label_files.get(key)) for key in paired],
-        tree.is_synthetic,
-        missing_sequences=sorted(set(sequences) - {sequence for sequence, _ in paired}),
-        official_size=sum(OFFICIAL_SCANS[n] for n in sequences) if is_official else None,
-        unlabelled=len(points) - len(paired),
-        unpaired=len(label_files.keys() - points.keys()),
+        [Scan(key[0], found.scans[key], found.labels.get(key)) for key in paired],
+        inventory.scans.is_synthetic,
+        missing_sequences=[each for each in found.sequences if each not in sequences],
+        official_size=sum(sum(own.values()) for own in sizes) if all(sizes) else None,
+        unlabelled=len(found.scans) - len(paired),
+        unpaired=len(found.labels.keys() - found.scans.keys()),
+        origin=found.origin(sequences),
+        notes=(*found.notes, *inventory.unused()),
     )
 
 
-def find_scan(data: PathLike, labels: PathLike, sequence: int, frame: int | None) -> Scan:
-    """A frame, by default the sequence's first, with its labels if it has any."""
-    tree = SequenceFiles(data, "velodyne")
-    frame = min(tree.frames(sequence), default=0) if frame is None else frame
-    return Scan(
-        sequence,
-        tree.file(sequence, frame),
-        SequenceFiles(labels, "labels").frames(sequence).get(frame),
+def find_scan(
+    data: PathLike,
+    labels: PathLike | None,
+    sequence: Name | None = None,
+    frame: Name | None = None,
+    *,
+    label_map: LabelMap = OFFICIAL,
+    scan_folder: str | None = None,
+    label_folder: str | None = None,
+) -> Scan:
+    """One scan, with its labels if it has any. The other arguments are as for `find_split`.
+
+    Args:
+        sequence: A sequence, or a scan as "08/9" or as the path in a list. By default, the first
+            validation scan, or the first of another split if the label map has no val split.
+        frame: By default, the sequence's first.
+
+    Raises:
+        UsageError: There is no such scan.
+    """
+    inventory = Inventory(data, labels, label_map, scan_folder, label_folder)
+    if sequence is None:
+        split = next(filter(label_map.sequences, ("val", *label_map.splits)), "val")
+        found = inventory.split(split)
+        if not found.scans:
+            require_listed(found.absent_scans, "--data")
+            raise lacking(inventory.scans, split, found)
+        key = next(iter(found.scans))
+    else:
+        typed = str(sequence) if frame is None else f"{sequence}/{frame}"
+        found, key = _named(inventory, label_map, Path(typed.replace("\\", "/")))
+    return Scan(key[0], found.scans[key], found.labels.get(key))
+
+
+def find_prediction(predictions: PathLike, scan: Scan) -> Path:
+    """The file that holds a scan's prediction. Raises a UsageError if there is none."""
+    return SequenceFiles(predictions, "predictions").file(scan.sequence, scan.points.stem)
+
+
+def shared_scans(first: Iterable[Scan], second: Iterable[Scan]) -> list[Scan]:
+    """The scans of `second` whose file is in `first` too, under any name or through a link."""
+    files = set(map(_identity, first))
+    return [scan for scan in second if _identity(scan) in files]
+
+
+def sequences_of(split: str, label_map: LabelMap) -> tuple[Name | None, ...]:
+    return label_map.sequences(split) or (None,)
+
+
+def official_sizes(inventory: Inventory, split: str) -> dict[Name, int]:
+    """The number of scans in each of a split's sequences, if this may be SemanticKITTI."""
+    sequences, lists = inventory.entries(split)
+    tree = inventory.scans
+    if split not in SPLITS or lists or tuple(sequences) != OFFICIAL.sequences(split):
+        return {}
+    if tree.is_synthetic or tree.choose(sequences)[0] != tree.kind.subfolder:
+        return {}
+    return {sequence: OFFICIAL_SCANS[int(sequence)] for sequence in sequences}
+
+
+def require_listed(absent: list[str], flag: str) -> None:
+    """Refuses a list that names files which don't exist."""
+    if absent:
+        more = f" Of the listed files, {len(absent)} are absent." * (len(absent) > 1)
+        raise UsageError(
+            f"{absent[0]}.{more} Add the file, or correct the line: its path is relative to {flag}."
+        )
+
+
+def lacking(tree: SequenceFiles, name: str, found: SplitFiles) -> UsageError:
+    """The error for a split that has no usable file of the tree's kind."""
+    if found.labels and found.scans:
+        scan, labels = (next(iter(own.values())) for own in (found.scans, found.labels))
+        return UsageError(
+            f"No label file of the {name} split has the name of a scan: compare {labels} with "
+            f"{scan}. Rename them, or pair them in a list file."
+        )
+    if found.sequences:
+        return tree.lacks(f"the {name} split", found.sequences)
+    return UsageError(
+        f"The {name} split has no {tree.kind.noun}: {and_more(found.lists[0], len(found.lists))} "
+        "names none. Give the path of a scan, and then of its label file, on each line."
     )
 
 
-def sequences_of(split: str, label_map: LabelMap) -> tuple[int, ...]:
-    if split not in SPLITS:
-        raise UsageError(f"split must be one of {list(SPLITS)}, not {split!r}.")
-    if not (sequences := label_map.sequences(split)):
-        raise UsageError(f"The label map has no {split} sequences. List some under its `split`.")
-    return sequences
+def _named(inventory: Inventory, label_map: LabelMap, typed: Path) -> tuple[SplitFiles, Key]:
+    """Seeks a scan in the lists, which say what its labels are, and then in the sequences."""
+    tree, parts = inventory.scans, typed.parts or ("",)
+    if "sequences" in parts[:-1]:
+        parts = parts[parts.index("sequences") + 1 :]
+    sequence, found = name_of(parts[0]), SplitFiles()
+    lists = {path: None for split in label_map.splits for path in inventory.entries(split)[1]}
+    for path in filter(os.path.isfile, lists):
+        inventory.add_list(found, path)
+    if key := _match(found.scans, parts):
+        return found, key
+    if sequence in tree.sequences:
+        inventory.add_sequences(found := SplitFiles(), [sequence])
+        if key := _match(found.scans, parts):
+            return found, key
+        if len(parts) == 2:
+            expected = tree.expected(sequence, _frame(parts[1]))
+            raise UsageError(f"There is no {expected}. {SCANS.source}")
+    present = f" It has {listed(tree.sequences)}." * bool(tree.sequences)
+    raise UsageError(
+        f"{tree.given} has no scan {typed}. Give a sequence and a frame, such as 08/9, or a path "
+        f"from a list.{present}"
+    )
 
 
-def listed(sequences: Iterable[int]) -> str:
-    numbers = [f"{number:02}" for number in sorted(sequences)]
-    return f"sequence{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+def _match(scans: dict[Key, Path], parts: tuple[str, ...]) -> Key | None:
+    """A sequence's first scan, a frame of a sequence, or the scan whose path ends so."""
+    sequence, frame = name_of(parts[0]), _frame(parts[-1])
+    if len(parts) == 1 and (first := next((key for key in scans if key[0] == sequence), None)):
+        return first
+    if len(parts) == 2 and (sequence, frame) in scans:
+        return sequence, frame
+    if len(parts) == 1 and parts[0].isdecimal():  # it means a sequence, and not a frame
+        return None
+    matches = [
+        key
+        for key, path in scans.items()
+        if key[1] == frame and path.absolute().parts[-len(parts) : -1] == parts[:-1]
+    ]
+    if len(matches) > 1:
+        raise UsageError(
+            f"{Path(*parts)} could be {scans[matches[0]]} or {scans[matches[1]]}. Give more of "
+            "its path."
+        )
+    return matches[0] if matches else None
 
 
-def _numbered(folder: Path, suffix: str) -> dict[int, Path]:
-    """The entries named by a number, which leaves out what operating systems drop in folders."""
-    found: dict[int, Path] = {}
-    for path in folder.iterdir() if folder.is_dir() else ():
-        stem, dot, ending = path.name.partition(".")
-        if stem.isdecimal() and dot + ending.lower() == suffix:
-            twin = found.setdefault(int(stem), path)
-            if twin is not path and not twin.samefile(path):
-                raise UsageError(f"{twin} and {path} have the same number. Remove one.")
-    return dict(sorted(found.items()))
+def _frame(name: str) -> Name:
+    return name_of(name[: -len(SCANS.suffix)] if name.lower().endswith(SCANS.suffix) else name)
+
+
+def _identity(scan: Scan) -> object:
+    try:
+        status = scan.points.stat()
+    except OSError:
+        return scan.points
+    return (status.st_dev, status.st_ino) if status.st_ino else scan.points

@@ -14,7 +14,10 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from dpengine.errors import UsageError
-from dpengine.kitti.folders import Scan, SequenceFiles, Split, listed, sequences_of
+from dpengine.kitti.folders import Scan, Split, lacking, require_listed
+from dpengine.kitti.inventory import Inventory
+from dpengine.kitti.names import listed
+from dpengine.kitti.sequence_files import SequenceFiles
 from dpengine.lidar import files
 from dpengine.lidar.label_map import LabelMap
 from dpengine.lidar.output import open_output
@@ -65,11 +68,20 @@ def submission_writer(path: Path, split: Split) -> Iterator[Writer]:
 
 
 def score_files(
-    data: Path, labels: Path | None, predictions: Path, split: str, label_map: LabelMap
+    data: Path,
+    labels: Path | None,
+    predictions: Path,
+    split: str,
+    label_map: LabelMap,
+    *,
+    scan_folder: str | None = None,
+    label_folder: str | None = None,
+    columns: int | None = None,
 ) -> dict[str, Any]:
     """The scores of every labelled scan of the split. The scans themselves may be absent."""
     confusion, classes, doubted = torch.tensor(0), label_map.classes, False
-    pairs = _pairs(data, labels, predictions, split, label_map)
+    inventory = Inventory(data, labels or data, label_map, scan_folder, label_folder)
+    pairs = _pairs(inventory, predictions, split, columns)
     for paths in tqdm(pairs, "scoring", unit="scan", disable=None):
         truth, prediction = (files.read_labels(path, label_map) for path in paths)
         if not doubted and (doubted := _may_be_training_ids(truth, prediction, label_map)):
@@ -85,34 +97,35 @@ def score_files(
 
 
 def _pairs(
-    data: Path, labels: Path | None, predictions: Path, split: str, label_map: LabelMap
+    inventory: Inventory, predictions: Path, split: str, columns: int | None
 ) -> list[tuple[Path, Path]]:
     """Each file of labels with its prediction, once all their sizes have been checked."""
-    sequences = sequences_of(split, label_map)
-    truth_tree, predicted_tree = (
-        SequenceFiles(labels or data, "labels"),
-        SequenceFiles(predictions, "predictions"),
-    )
-    scans = SequenceFiles(data, "velodyne").files(sequences)
-    truths, predicted = truth_tree.files(sequences), predicted_tree.files(sequences)
-    if not truths:
-        raise truth_tree.lacks(split, sequences)
+    found, tree = inventory.split(split), SequenceFiles(predictions, "predictions")
+    scans, truths = found.scans, found.labels
+    require_listed(found.absent_labels, "--labels, or else to --data")
+    if inventory.labels and not truths:
+        raise lacking(inventory.labels, split, found)
+    labelled = {sequence for sequence, _ in truths}
+    predicted, notes = tree.files(list(dict.fromkeys([*found.sequences, *labelled])))
     if missing := [key for key in truths if key not in predicted]:
+        key = missing[0]
         raise UsageError(
-            f"{predicted_tree.expected(*missing[0])} is missing: it is the prediction for "
-            f"{truths[missing[0]]}. {len(missing)} of the {len(truths)} labelled scans have none. "
-            f"Predict the whole {split} split."
+            f"{tree.expected(key[0], scans.get(key, truths[key]).stem)} is missing: it is the "
+            f"prediction for {truths[key]}. {len(missing)} of the {len(truths)} labelled scans "
+            f"have none. Predict the whole {split} split."
         )
     for key, truth in truths.items():
-        points = files.check_sizes(scans[key], truth) if key in scans else files.count_labels(truth)
+        scan = scans.get(key)
+        points = files.check_sizes(scan, truth, columns) if scan else files.count_labels(truth)
         files.require_label_count(predicted[key], points, truth)
-    found = {sequence for sequence, _ in truths}
-    parts = [f"{split}: {plural(len(truths), 'labelled scan')} from {listed(found)}"]
-    if absent := set(sequences) - found:
+    parts = [f"{split}: {plural(len(truths), 'labelled scan')} from {found.origin(labelled)}"]
+    if absent := set(found.sequences) - labelled:
         parts.append(f"none from {listed(absent)}")
-    if unlabelled := (scans.keys() | predicted.keys()) - truths.keys():
+    # A list shares its sequences with other splits, whose predictions may be there too.
+    own = {key for key in predicted if key[0] in found.sequences}
+    if unlabelled := (scans.keys() | own) - truths.keys():
         parts.append(f"{plural(len(unlabelled), 'scan')} without labels left out")
-    logger.info("; ".join(parts))
+    logger.info("; ".join([*parts, *found.notes, *notes, *inventory.unused()]))
     return [(truth, predicted[key]) for key, truth in truths.items()]
 
 
