@@ -20,21 +20,24 @@ def likely_columns(values: NDArray[np.float32]) -> list[int]:
         best = max(contrasts.values())
         if best > 8 * _CHANCE:
             break
-    likely = [length for length in _LENGTHS if contrasts[length] >= best / 2 - _CHANCE]
+    likely = [length for length in _LENGTHS if contrasts[length] >= 0.9 * best - _CHANCE]
     # Rows of three also fit a length of six, and the shorter length is the true one.
     return sorted(likely, key=lambda length: contrasts[length] < 0.9 * best)
 
 
 def _contrasts(values: NDArray[np.float32]) -> dict[int, float]:
     """How much the columns differ at each length: Kruskal and Wallis's H, of level and spread."""
-    _, which, counts = np.unique(values.view(np.int32), return_inverse=True, return_counts=True)
-    # As integers, floats sort by sign and then by size, and NaN needs no special case.
-    ranks = (counts.cumsum() - counts / 2)[which] - len(values) / 2
-    contrasts = dict.fromkeys(_LENGTHS, 0.0)
+    bits = values.view(np.int32)  # these sort by sign and then by size, and NaN equals itself
+    # Three equal values in a row fill a row without a return, which would blur the columns.
+    starts = np.flatnonzero((bits[:-2] == bits[1:-1]) & (bits[:-2] == bits[2:]))
+    places = np.delete(np.arange(len(bits)), np.concatenate([starts, starts + 1, starts + 2]))
+    _, which, counts = np.unique(bits[places], return_inverse=True, return_counts=True)
+    ranks = (counts.cumsum() - counts / 2)[which] - len(places) / 2
+    contrasts, in_block = dict.fromkeys(_LENGTHS, 0.0), places % _BLOCK
     for scores in (ranks, np.abs(ranks)):
         if len(scores) and (variance := scores.var()):
-            sums = scores.reshape(-1, _BLOCK).sum(axis=0)
+            totals = [np.bincount(in_block, x, _BLOCK) for x in (scores - scores.mean(), None)]
             for length in _LENGTHS:
-                means = sums.reshape(-1, length).sum(axis=0) * length / len(scores)
-                contrasts[length] += len(scores) * means.var() / variance
+                sums, sizes = np.reshape(totals, (2, -1, length)).sum(axis=1)
+                contrasts[length] += (sums**2 / sizes.clip(min=1)).sum() / variance
     return contrasts

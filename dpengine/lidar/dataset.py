@@ -153,26 +153,28 @@ class ScanDataset(Dataset[dict[str, Tensor]]):
             counts += labels[labels >= 0].bincount(minlength=len(counts))
         return (counts / counts.sum().clamp(min=1) + _LEAST_SHARE).pow(-balance)
 
-    def _read(self, scan: ScanPaths) -> Cloud:
+    def _read(self, scan: ScanPaths, *, only_usable: bool = False) -> Cloud:
         points = files.read_points(scan.points, self._columns, labels=scan.labels)
         if not self._has_warned and (doubt := files.remission_doubt(points, self._remission_max)):
             self._has_warned = True
             warnings.warn(f"{scan.points} has {doubt}", stacklevel=3)
-        if not (self._has_mentioned_gaps or files.usable(points).all()):
-            self._has_mentioned_gaps = True
-            for gap in files.left_out(points):
-                logger.info(f"{scan.points} has {gap}")
         if self._remission_max != 1:
             with np.errstate(all="ignore"):
                 points[:, 3] /= self._remission_max
-        if not scan.labels:
-            return Cloud(points, np.full(len(points), IGNORED))
-        return Cloud(points, files.read_labels(scan.labels, self.label_map))
+        if scan.labels:
+            cloud = Cloud(points, files.read_labels(scan.labels, self.label_map))
+        else:
+            cloud = Cloud(points, np.full(len(points), IGNORED))
+        if (usable := files.usable(points)).all():
+            return cloud
+        if not self._has_mentioned_gaps:
+            self._has_mentioned_gaps = True
+            for gap in files.left_out(points):
+                logger.info(f"{scan.points} has {gap}")
+        return cloud.only(usable) if only_usable else cloud
 
     def _usable(self, index: int) -> Cloud:
-        cloud = self.read(index)
-        usable = files.usable(cloud.points)
-        return cloud if usable.all() else cloud.only(usable)
+        return self._read(self.scans[index], only_usable=True)
 
     def _encoder(self) -> ScanEncoder:
         return ScanEncoder(self._voxel_size, self._features, self._has_point_features)

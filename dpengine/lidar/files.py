@@ -150,7 +150,7 @@ def left_out(points: Points) -> list[str]:
     empty, far = len(points) - returns, returns - np.count_nonzero(usable(points))
     kinds = [
         (empty, "without a return (the position is all zeros, or a value is not finite)"),
-        (far, f"beyond {MAX_RANGE:g} m"),
+        (far, f"beyond {MAX_RANGE:g} m, or with remission beyond {_MAX_REMISSION:,.0f}"),
     ]
     return [
         f"{plural(int(count), 'point')} that the network won't see, of {len(points)}: {kind}. Such "
@@ -170,8 +170,9 @@ def read_labels(path: Path, label_map: LabelMap) -> NDArray[np.int64]:
     """Each point's class, from a file of labels or predictions."""
     raw = np.fromfile(path, "<u4", count_labels(path))
     classes = label_map.to_classes(raw)
-    ids = raw & 0xFFFF
-    if not ids.any() and raw.max() >= 2**24:  # it would read as unlabelled, with odd instances
+    ids = raw.view("<u2")[::2]
+    # Such numbers would read as unlabelled, with odd instances.
+    if not ids[0] and not ids.any() and raw.max() >= 2**24:
         raise UsageError(f"{path} seems to hold float32 or big-endian numbers. {_AS_UINT32}")
     if (classes == UNKNOWN).any():
         unknown = np.unique(ids[classes == UNKNOWN]).tolist()
@@ -200,18 +201,22 @@ def _columns(path: Path, values: Points, possible: tuple[int, ...], stated: int 
         raise UsageError(f"{path} {_seems_to_have(likely[0])}")
     if stated or fitting == [4] or (fitting == [5] and 4 not in likely):
         return fitting[0]
-    # A few points are too few to compare columns, but coordinates seldom pass for remission.
-    fourth = {n: values[3::n][np.isfinite(values[3::n])] for n in _USUAL_COLUMNS}
-    for highest in (np.inf, 1):
-        passing = [n for n, own in fourth.items() if ((own >= 0) & (own <= highest)).all()]
-        if len(passing) == 1 and passing[0] in fitting:
-            return passing[0]
-    if len(fitting) == 2 and not np.nan_to_num(values).any():
-        return 4  # nothing is in it, which is the error to give
+    if 4 in fitting and _has_remission_of_four(values):
+        return 4
     raise UsageError(
         f"{path} may have four or five floats a point: its size and contents don't settle which. "
         "Give --columns 4 or --columns 5."
     )
+
+
+def _has_remission_of_four(values: Points) -> bool:
+    """For too few points to compare columns: whether only rows of four can end in remission."""
+    four, five = (np.nan_to_num(values[3::n]) for n in _USUAL_COLUMNS)
+    four, five = four[four != -1], five[five != -1]
+    if not (four.any() or five.any()):
+        return not np.nan_to_num(values).any()  # so that the error says that nothing is in it
+    is_five_odd = five.min(initial=0) < 0 or four.max(initial=0) <= 1 < five.max(initial=0)
+    return bool(four.min(initial=0) >= 0 and is_five_odd)
 
 
 def _seems_to_have(columns: int) -> str:

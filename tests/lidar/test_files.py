@@ -12,6 +12,7 @@ import torch
 
 import dpengine as dp
 from dpengine.kitti.classes import OFFICIAL
+from dpengine.lidar import files
 from tests.kitti_files import (
     LABELS,
     PREDICTION,
@@ -85,6 +86,126 @@ def test_five_columns_give_the_samples_of_four(data, labels):
     torch.testing.assert_close(list(validation(data, labels=labels)), expected, rtol=0, atol=0)
 
 
+def street(count=400, remission=1.0):
+    """A partial view, in which no coordinate is negative."""
+    rng = np.random.default_rng(count)
+    return np.float32(rng.uniform([1, 0, 0, 0], [30, 30, 4, remission], (count, 4)))
+
+
+def saved(rows, name="scan.bin"):
+    np.asarray(rows, "<f4").tofile(name)
+    return Path(name)
+
+
+@pytest.mark.parametrize("count", [400, 401, 5000])
+@pytest.mark.parametrize("remission", [0, 0.02, 255, 65535])
+def test_the_contents_settle_the_columns_of_a_partial_view(count, remission):
+    for filler in (None, 0, np.nan, -1):
+        points = street(count, remission)
+        if filler is not None:
+            points[np.arange(count) % 7 > 1] = filler
+        expected = np.where(points == -1, 0, points)
+        for more in (np.zeros((count, 0)), np.arange(count) % 32, np.zeros(count)):
+            path = saved(np.c_[points, more])
+            np.testing.assert_array_equal(files.read_points(path), expected)
+            assert files.check_sizes(path) == count
+
+
+def test_columns_that_nothing_settles_must_be_given():
+    values = np.random.default_rng(0).random(2000, "f4")
+    path = saved(values)
+    with pytest.raises(dp.UsageError, match="--columns 4 or --columns 5"):
+        files.read_points(path)
+    for columns in (4, 5):
+        rows = values.reshape(-1, columns)[:, :4]
+        labels = saved(np.zeros(len(rows)), "scan.label")
+        assert np.array_equal(files.read_points(path, columns), rows)
+        assert np.array_equal(files.read_points(path, labels=labels), rows)
+
+
+def test_columns_that_the_file_contradicts_are_refused():
+    with pytest.raises(dp.UsageError, match=r"five floats a point.* --columns 5"):
+        files.read_points(saved(five_floats(street())), 4)
+    with pytest.raises(dp.UsageError, match=r"four floats a point.* --columns 4"):
+        files.read_points(saved(street()), 5)
+    with pytest.raises(dp.UsageError, match="cut short"):  # its size is that of five columns
+        files.read_points(saved(street().ravel()[:-5]))
+    with pytest.raises(dp.UsageError, match="cut short"):
+        files.read_points(saved(street()), labels=saved(np.zeros(320), "scan.label"))
+
+
+@pytest.mark.parametrize("columns", [3, 6])
+def test_other_columns_are_read_when_given(columns):
+    points = street()
+    path = saved(np.c_[points, points[:, :2] + 50][:, :columns])
+    with pytest.raises(dp.UsageError, match=f"--columns {columns}"):
+        files.read_points(path)
+    assert np.array_equal(files.read_points(path, columns), points * [1, 1, 1, columns > 3])
+
+
+def test_the_limits_can_be_changed():
+    points = street() + np.float32([770_000, 6_280_000, 0, 0])
+    assert np.array_equal(files.read_points(saved(points), max_range=np.inf), points)
+    with pytest.raises(dp.UsageError, match="limit of 399 points"):
+        files.read_points(saved(street()), max_points=399)
+
+
+@pytest.mark.parametrize("filler", [0, np.nan, -1, [0, 0, 0, -1], [0, 0, 0, 0.5]])
+def test_rows_without_a_return_are_left_out_and_mentioned_once(data, caplog, filler):
+    points = np.fromfile(data / SCAN, "f4").reshape(-1, 4)
+    is_empty = np.arange(len(points)) % 10 > 0
+    points[is_empty] = filler
+    saved(points, data / SCAN)
+    dataset = validation(data)
+    for view in [dataset[0], *dataset.mirrored(0)]:
+        assert np.array_equal(view["point_voxel"] < 0, is_empty)
+    assert caplog.text.count("without a return") == 1
+    (doubt,) = files.doubts(files.read_points(data / SCAN), 1)
+    assert doubt.startswith(f"{is_empty.sum()} points")
+
+
+@pytest.mark.parametrize(
+    ("top", "stated", "advised"),
+    [
+        (255, 1, 255),
+        (100, 1, 255),
+        (65535, 1, 65535),
+        (65535, 255, 65535),
+        (3300, 1, 4000),
+        (0.02, 1, 0.02),
+        (255, 65535, 255),
+        (1, 255, 1),
+    ],
+)
+def test_the_advised_scale_of_remission_ends_the_doubt(top, stated, advised):
+    points = street(remission=top)
+    points[0, 3] = top * 10  # a reflector
+    (doubt,) = files.doubts(points, stated)
+    assert doubt.endswith(f"--remission-max {advised}.")
+    assert files.doubts(points, advised) == []
+
+
+@pytest.mark.parametrize("value", [0, 1, -1, np.nan])
+def test_absent_remission_is_mentioned(value):
+    points = street()
+    points[:, 3] = value
+    (doubt,) = files.doubts(files.read_points(saved(points)), 1)
+    assert doubt.startswith("no remission")
+
+
+def test_points_with_a_position_and_remission_of_minus_one_are_kept_and_mentioned():
+    points = street()
+    points[::3, 3] = -1
+    (doubt,) = files.doubts(read := files.read_points(saved(points)), 1)
+    assert doubt.startswith("negative remission")
+    assert np.array_equal(read, points)
+
+
+def test_kitti_scans_raise_no_doubt(synthetic_scans):
+    for path in synthetic_scans.glob("sequences/*/velodyne/*"):
+        assert files.doubts(files.read_points(path), 1) == []
+
+
 def test_a_scan_past_the_limit_is_refused_unread(data, monkeypatch):
     os.truncate(data / SCAN, 16 * 10_000_001)
     monkeypatch.delattr(np, "fromfile")
@@ -127,7 +248,7 @@ def test_random_damage_is_refused_or_read_as_the_bytes_say(data):
         path.write_bytes(damage(intact := path.read_bytes(), rng))
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*remission above")
+                warnings.filterwarnings("ignore", ".* has .*remission")
                 sample = validation(data, features="surface", point_features=True)[0]
         except dp.UsageError as refusal:
             outcomes.add(path.name in str(refusal) and "refused")

@@ -9,6 +9,7 @@ import torch
 import dpengine as dp
 from dpengine import kitti
 from dpengine.lidar import features
+from dpengine.lidar.dataset import ScanEncoder
 from tests.kitti_files import rewrite, unscaled
 
 
@@ -36,6 +37,19 @@ def test_every_point_finds_its_voxel_in_a_batch(synthetic_scans, tmp_path):
     everything = kitti.Augmentation(mix="both", sector=90, focus=1)
     varied = kitti.SemanticKitti(data, "val", 0.2, augment=everything)
     assert all(varied[1]["features"].isfinite().all() for _ in range(10))
+
+
+def test_the_encoder_gives_a_data_sets_sample_without_its_files(synthetic_scans):
+    dataset = kitti.SemanticKitti(
+        synthetic_scans, "val", 0.2, labels=False, features="surface", point_features=True
+    )
+    points = np.fromfile(dataset.scans[0].points, np.float32).reshape(-1, 4)
+    encode = ScanEncoder(0.2, "surface", point_features=True)
+    torch.testing.assert_close(encode(points), dataset[0], rtol=0, atol=0)
+    signs = [(1, 1, 1), (1, -1, 1), (-1, 1, 1), (-1, -1, 1)]
+    for view, own in zip(encode.mirrored(points), signs, strict=True):
+        cells = np.floor(points[:, :3] * np.float32(own) / np.float32(0.2))
+        assert np.array_equal(view["coordinates"][view["point_voxel"], 1:], cells)
 
 
 def test_surface_features():
