@@ -1,6 +1,7 @@
 """What TensorBoard's own reader finds in a run's folder."""
 
 import io
+import json
 import time
 
 import numpy as np
@@ -130,6 +131,67 @@ def test_images_and_points():
         assert np.array_equal(decoded, picture)
     cloud = [list(reader.Tensors(f"cloud_{n}")[0].tensor_proto.float_val) for n in (1, 3)]
     assert cloud == [[1, 2, 3], [255] * 3]
+
+
+def scene_of(reader, tag):
+    from tensorboard.plugins.mesh import metadata
+
+    content = reader.PluginTagToContent("mesh")[f"{tag}_1"]
+    return json.loads(metadata.parse_plugin_metadata(content).json_config)
+
+
+def test_a_flat_cloud_of_any_size_opens_from_above_and_in_the_upper_half():
+    ground = np.random.default_rng(0).uniform(-1, 1, (2000, 3)) * [1, 0.05, 1]
+    clouds = {"room": ground * 3, "tile": ground * 500 + [500, 80, -500]}
+    clouds["strays"] = np.vstack([ground, [[0, 900, 0], [-900, 0, 0]]])
+    others = {"ball": ground * [1, 20, 1], "wall": ground[:, [0, 2, 1]], "dot": np.ones((1, 3))}
+    reader = logged(lambda state: [state.log_points(*each) for each in (clouds | others).items()])
+    for tag, cloud in clouds.items():
+        camera = scene_of(reader, tag)["camera"]
+        ahead = np.subtract(camera["lookAt"], camera["position"])
+        ahead /= np.linalg.norm(ahead)
+        assert 30 < np.degrees(np.arcsin(-ahead[1])) < 60
+        right = np.cross(ahead, [0, 1, 0])
+        right /= np.linalg.norm(right)
+        x, y, depth = (
+            np.stack([right, np.cross(right, ahead), ahead]) @ (cloud[:2000] - camera["position"]).T
+        )
+        x, y = np.array([x, y]) / depth / np.tan(np.radians(camera["fov"] / 2))
+        assert depth.min() > camera["near"]
+        assert max(abs(x).max(), abs(y).max()) < 1  # the view runs from -1 to 1
+        assert np.ptp(x) > 1
+        assert np.median(y) > 0.3
+    assert not any("camera" in scene_of(reader, tag) for tag in others)
+
+
+@pytest.mark.parametrize("name", ["", "city/"])
+def test_main_scores_come_first_if_detailed_ones_would_bury_them(name):
+    def step(model, batch):
+        loss = dp.counted(F.cross_entropy, model(batch[0]), batch[1])
+        by_class = dp.Sum(batch[1].bincount(minlength=3), finish=lambda n: {"a": n[0], "b": n[1]})
+        return {"loss": loss, "samples": dp.Sum(len(batch[1])), "count": by_class}
+
+    engine = engine_for(mlp().double(), step=step, run_dir="run", default_hooks=True)
+    history = engine.fit(labelled(), {"city": labelled()} if name else labelled(), epochs=2)
+    found = {tag: [(x.step, x.value) for x in points] for tag, points in curves("run").items()}
+    main = [f"val/{name}loss", f"val/{name}samples"]
+    assert sorted(found)[:3] == [*(f"overview/{tag}" for tag in main), "train/count/a"]
+    assert all(found[f"overview/{tag}"] == found[tag] for tag in main)
+    assert [step for step, _ in found[f"val/{name}count/a"]] == [4, 8]
+    assert not any(tag.startswith("overview") for tag in history)
+
+
+def test_a_run_without_detailed_scores_has_no_overview():
+    run("run").fit(labelled(), labelled())
+    assert sorted(curves("run"))[:2] == ["train/loss", "val/loss"]
+
+
+def test_the_configuration_is_json_with_a_line_for_each_setting():
+    settings = {"colors": [[1, 2], [3, 4]], "layers": [{"name": 'a, "b"'}, {}], "ids": {7: None}}
+    run("run", dp.hooks.Record(settings)).fit(labelled())
+    text = reader_of("run").Tensors("configuration")[0].tensor_proto.string_val[0].decode()
+    assert json.loads(text)["settings"] == json.loads(json.dumps(settings))
+    assert '"colors": [[1, 2], [3, 4]],' in map(str.strip, text.splitlines())
 
 
 def test_two_writers_within_a_second_are_both_kept(monkeypatch):

@@ -16,7 +16,9 @@ class TensorBoard:
     """Writes all that is logged to the run folder, with the optimizer's and the devices' state.
 
     `histograms` is an interval at which to add those of the weights and gradients. With
-    `hyperparameters`, the configuration goes to TensorBoard's table for comparing runs.
+    `hyperparameters`, the configuration goes to TensorBoard's table for comparing runs. If a
+    validation also has detailed scores, such as one for each class, its main scores are repeated
+    under `overview/`, which TensorBoard shows first.
     """
 
     def __init__(self, *, histograms: str | None = None, hyperparameters: bool = False) -> None:
@@ -27,13 +29,14 @@ class TensorBoard:
     def on_fit_start(self, state: State) -> None:
         self._file, self._open_step = None, -1
         if state.run_dir:
+            # The clock starts before the import, whose time the first reading counts as a hook's.
+            self._vitals, self._is_introduced = Vitals(state), False
             from dpengine.hooks.tensorboard.events import (
                 EventFile,  # tensorboardX is slow to import
             )
 
             # It is created at the first write, so a fit that fails at once leaves the folder free.
             self._file = EventFile(state.run_dir, state.step + 1)
-            self._vitals, self._is_introduced = Vitals(state), False
             state.listen(partial(self._write, state))
             state.cleanup.callback(self._file.close)
             state.cleanup.callback(self._close_step, state)
@@ -49,8 +52,8 @@ class TensorBoard:
         self._close_step(state)
         if not self._is_introduced:
             self._is_introduced = True
-            text = json.dumps(state.config, indent=2, ensure_ascii=False, default=str)
-            self._write(state, "text", {"configuration": text})
+            config = json.loads(json.dumps(state.config, default=str))
+            self._write(state, "text", {"configuration": _setting_a_line(config)})
         if self._histograms and self._histograms.after_step(state.step):
             self._write_histograms(state)
 
@@ -72,9 +75,9 @@ class TensorBoard:
 
     def _write(self, state: State, kind: str, values: Mapping[str, Any]) -> None:
         if kind == "scalars" and self._open_step == state.step:
-            self._scalars |= values
+            self._scalars |= _with_overview(values)
         elif kind == "scalars":
-            self._file.add_scalars(values, state.step)
+            self._file.add_scalars(_with_overview(values), state.step)
         else:
             from dpengine.hooks.tensorboard import summaries
 
@@ -99,6 +102,31 @@ class TensorBoard:
     def _add(self, messages: Iterable[Any], state: State) -> None:
         for message in messages:
             self._file.add(message, state.step)
+
+
+def _with_overview(values: Mapping[str, float]) -> Mapping[str, float]:
+    """Adds copies of a validation's main scores, if detailed ones would bury them.
+
+    TensorBoard groups by a tag's first part, sorts by name, and opens only the first two groups.
+    """
+    depths = {tag: tag.count("/") for tag in values if tag.startswith("val/")}
+    if len(set(depths.values())) < 2:
+        return values
+    least = min(depths.values())
+    return {**values, **{f"overview/{tag}": values[tag] for tag in depths if depths[tag] == least}}
+
+
+def _setting_a_line(value: Any, indent: str = "") -> str:
+    """JSON in which a list takes one line, unless it holds settings of its own."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        lines = [
+            f"{inner}{_setting_a_line(k)}: {_setting_a_line(x, inner)}" for k, x in value.items()
+        ]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list):
+        return "[" + ", ".join(_setting_a_line(each, indent) for each in value) + "]"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _depth(state: State, tag: str) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from tensorboardX import summary
 from tensorboardX.proto.summary_pb2 import Summary
@@ -51,8 +52,8 @@ def points(tag: str, cloud: tuple[Any, Any]) -> Iterator[Any]:
     if len(kept):
         kept = kept[:: -(-len(kept) // _MOST_POINTS)]
         shades = None if colors is None else _as_bytes(colors[kept])[None].numpy()
-        look = {"material": {"cls": "PointsMaterial", "size": 0.1}}
-        yield summary.mesh(tag, positions[kept].float()[None].numpy(), shades, None, look)
+        vertices = positions[kept].float().numpy()
+        yield summary.mesh(tag, vertices[None], shades, None, _scene(vertices))
 
 
 def text(tag: str, content: str) -> Iterator[Any]:
@@ -66,6 +67,29 @@ def text(tag: str, content: str) -> Iterator[Any]:
 def hyperparameters(config: Mapping[str, Any], scores: list[str]) -> Iterator[Any]:
     # Before 2.6.4, tensorboardX takes the scores' names only as the keys of a dict.
     yield from summary.hparams(dict(_flattened(config)), dict.fromkeys(scores))
+
+
+def _scene(vertices: NDArray[np.float32]) -> dict[str, Any]:
+    """Points of two pixels at any scale, and a raised camera for a cloud that lies flat.
+
+    TensorBoard's own camera looks along z with y up, and so sees such a cloud edge-on.
+    """
+    scene = {"material": {"cls": "PointsMaterial", "size": 2, "sizeAttenuation": False}}
+    low, high = np.quantile(vertices.astype(np.float64), [0.05, 0.95], axis=0)  # without strays
+    width, height, depth = high - low
+    if height < 0.75 * depth:
+        centre, size = (low + high) / 2, max(width, depth)
+        # The view is a square taller than most screens, so the cloud is put in its upper half.
+        target = centre + size * np.array([0, 0, 0.4])
+        position = target + size * np.array([0, 1.1, 0.9])
+        scene["camera"] = {
+            "cls": "PerspectiveCamera",
+            "fov": 50,
+            "near": size / 100,
+            "position": position.tolist(),
+            "lookAt": target.tolist(),
+        }
+    return scene
 
 
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
