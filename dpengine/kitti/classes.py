@@ -30,5 +30,3 @@ OFFICIAL = LabelMap.of(
     colors={name: color for name, (_, color) in _OFFICIAL.items()},
 )
 CLASSES = OFFICIAL.classes
-MOVABLE = CLASSES[:8]
-"""The vehicles, riders and persons, which PolarMix pastes by default."""

@@ -4,11 +4,12 @@ A raw id is the number that a file stores. A class is an index into the network'
 raw ids may share one class, and others are ignored in training and scoring.
 """
 
+import colorsys
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -19,12 +20,14 @@ from numpy.typing import NDArray
 
 from dpengine.errors import UsageError
 from dpengine.lidar.class_names import is_movable
-from dpengine.lidar.label_yaml import MAX_CLASSES, _spare_color, read_label_yaml
+from dpengine.lidar.label_rules import Interpretation, listed
+from dpengine.lidar.label_yaml import read_label_yaml
 from dpengine.sparse.voxels import IGNORED
 
 UNKNOWN = -1
 """The class of a raw id that the map doesn't define."""
 
+MAX_CLASSES = 256
 SPLITS = ("train", "val", "test")
 
 _OFFICIAL_MOVABLE = (
@@ -90,7 +93,9 @@ class LabelMap:
             UsageError: An id is given twice or is outside 0 to 65535, or a colour is invalid.
         """
         if not 0 < len(classes) <= MAX_CLASSES:
-            raise UsageError(f"There must be 1 to {MAX_CLASSES} classes, not {len(classes)}.")
+            raise UsageError(
+                f"The map scores {len(classes)} classes, and must score 1 to {MAX_CLASSES}."
+            )
         colors = colors or {}
         if strangers := [name for name in colors if name not in classes]:
             raise UsageError(f"`colors` must map names of classes, and {strangers[0]!r} isn't one.")
@@ -106,20 +111,32 @@ class LabelMap:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "LabelMap":
-        """From a YAML file in the layout of the official tool's semantic-kitti.yaml."""
+        """Reads a YAML file in the layout of the official tool's semantic-kitti.yaml.
+
+        Args:
+            path: The file. A split's list file is looked for beside it, then in the data folder.
+
+        Returns:
+            The map. Its `describe` says how the file was understood.
+
+        Raises:
+            UsageError: The file can't be read, has a mistake, or can be understood in two ways.
+        """
         path = Path(path).expanduser()
-        fields = read_label_yaml(path)
-
-        def located(entries: tuple[int | str, ...]) -> tuple[int | str, ...]:
-            beside = {x: path.absolute().parent / str(x) for x in filter(is_list_file, entries)}
-            return tuple(
-                str(beside[x]) if os.path.isfile(beside.get(x, "")) else x for x in entries
-            )
-
-        if splits := {name: located(entries) for name, entries in fields.pop("splits").items()}:
-            fields |= {name: splits.pop(name) for name in SPLITS}
-            fields["extra_splits"] = tuple(splits.items())
-        return cls(**fields, movable=tuple(filter(is_movable, fields["classes"])))
+        try:
+            file = read_label_yaml(path)
+            read = Interpretation(file)
+            label_map = cls.of(read.classes, ignored=read.ignored, colors=read.colors)
+            given = file.splits or {name: label_map.sequences(name) for name in SPLITS}
+            splits = {name: tuple(_located(x, path.parent) for x in given[name]) for name in given}
+        except OSError as error:
+            raise UsageError(f"The label map {path} can't be read: {error.strerror}.") from None
+        except UsageError as error:
+            reason = str(error)[0].lower() + str(error)[1:]
+            raise UsageError(f"The label map {path} can't be used: {reason}") from None
+        train, val, test = map(splits.pop, SPLITS)
+        extra, notes = tuple(splits.items()), tuple(read.notes)
+        return replace(label_map, train=train, val=val, test=test, extra_splits=extra, notes=notes)
 
     @property
     def splits(self) -> tuple[str, ...]:
@@ -160,8 +177,10 @@ class LabelMap:
         return table
 
 
-def listed(ids: Iterable[int]) -> str:
-    return ", ".join(map(str, ids))
+def _located(entry: int | str, folder: Path) -> int | str:
+    """Makes the path of a list file absolute, if it is found from the map's folder."""
+    beside = (folder / str(entry)).absolute()
+    return str(beside) if is_list_file(entry) and beside.is_file() else entry
 
 
 def _ids(given: int | Iterable[int]) -> tuple[int, ...]:
@@ -177,3 +196,8 @@ def _rgb(color: str | Sequence[int]) -> tuple[int, ...]:
         if len(shades) == 3:
             return tuple(shades)
     raise UsageError(f'A colour is (red, green, blue) from 0 to 255 or "#RRGGBB", not {color!r}.')
+
+
+def _spare_color(number: int) -> tuple[int, ...]:
+    """Steps of the golden ratio keep any number of hues apart."""
+    return tuple(round(255 * x) for x in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.8, 0.95))

@@ -1,151 +1,158 @@
-"""Reads and validates a label map in the YAML layout of the official SemanticKITTI tool."""
+"""Reads the sections of a label map in the YAML layout of the official SemanticKITTI tool."""
 
-import colorsys
-import unicodedata
+import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import yaml
 
 from dpengine.errors import UsageError
+from dpengine.lidar import yaml_nodes as nodes
 
 MAX_BYTES = 100_000
-MAX_CLASSES = 256
 
-_SPLITS = {"train": "train", "valid": "val", "val": "val", "test": "test"}
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+_IGNORE_KEYS = (
+    *("ignore", "ignore_label", "ignore_labels", "ignore_index", "ignore_idx", "ignore_id"),
+    *("ignore_class", "ignore_classes", "ignored_labels", "ignored_classes", "ignored_label_inds"),
+)
 
 T = TypeVar("T")
+Sections = dict[str, yaml.Node]
 
 
-def read_label_yaml(path: Path) -> dict[str, Any]:
-    """The fields of a `LabelMap`."""
-    try:
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
-        if len(text) > MAX_BYTES:
-            raise UsageError(f"it is larger than the limit of {MAX_BYTES:,} bytes.")
-        # Nodes keep every value as it was typed. A loader would read sequence 010 as 8 and a
-        # class named "no" as False, and would let a repeated key pass.
-        sections = _entries(yaml.compose(text, yaml.SafeLoader), _text)
-        return _classes(sections) | {"splits": _splits(sections)}
-    except OSError as error:
-        raise UsageError(f"The label map {path} can't be read: {error.strerror}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        reason = " ".join(str(error).split()).replace('in "<byte string>", ', "at ")
-        raise UsageError(f"The label map {path} is not valid YAML in UTF-8: {reason}") from None
-    except UsageError as error:
-        raise UsageError(f"The label map {path} can't be used: {error}") from None
+@dataclass(frozen=True)
+class LabelFile:
+    """What a file says, before any of it is interpreted. Classes have the file's own numbers."""
+
+    labels: dict[int, str]
+    colors: dict[int, tuple[int, ...]]
+    learning_map: dict[int, int]
+    learning_map_inv: dict[int, int]
+    learning_ignore: dict[int, bool] | None
+    ignore_keys: dict[int, str]
+    """A class, and the key such as `ignore_label` that gives it."""
+    class_names: dict[str, dict[int, str]]
+    """The sections that may name classes."""
+    named_ids: dict[str, int]
+    """A class's name, and the raw id that it is written as."""
+    splits: dict[str, tuple[int | str, ...]] | None
 
 
-def _classes(sections: dict[str, yaml.Node]) -> dict[str, Any]:
-    def section(name: str, read: Callable[[Any], T]) -> dict[int, T]:
-        if name in sections:
-            return {key: read(node) for key, node in _entries(sections[name], _id).items()}
-        if name in ("labels", "learning_map"):
-            raise UsageError(f"it has no section `{name}`.")
-        return {}
+def read_label_yaml(path: Path) -> LabelFile:
+    """Raises `OSError`, or a `UsageError` that completes "The label map can't be used: "."""
+    with path.open("rb") as file:
+        document = file.read(MAX_BYTES + 1)
+    if len(document) > MAX_BYTES:
+        raise UsageError(f"it is larger than the limit of {MAX_BYTES:,} bytes.")
+    found = nodes.mapping(nodes.compose(document), nodes.text, lambda node: node)
+    sections = {name: node for name, node in found.items() if not nodes.is_null(node)}
 
-    names, learnt = section("labels", _name), section("learning_map", _id)
-    written, colors = section("learning_map_inv", _id), section("color_map", _color)
-    ignored = section("learning_ignore", _truth) if "learning_ignore" in sections else {0: True}
+    def section(name: str, read: Callable[[yaml.Node], T]) -> dict[int, T]:
+        return _numbered(sections[name], read) if name in sections else {}
 
-    members: dict[int, list[int]] = {}
-    for raw, number in sorted(learnt.items()):
-        members.setdefault(number, []).append(raw)
-    for number, raw in written.items():
-        if learnt.get(raw) != number:
+    labels = section("labels", _name)
+    learning_map = section("learning_map", nodes.integer) or _identity(labels, found)
+    # nuScenes' maps have `labels_16`. The number may leave out the classes that are ignored.
+    count = len(set(learning_map.values()))
+    naming = ["class_names", "mapped_class_name", *(f"labels_{count - n}" for n in range(3))]
+    named_ids = sections.get("reverse_label_name_mapping")
+    splits = sections.get("split") or sections.get("splits")
+    return LabelFile(
+        labels=labels,
+        colors=section("color_map", _color),
+        learning_map=learning_map,
+        learning_map_inv=section("learning_map_inv", nodes.integer),
+        learning_ignore=_learning_ignore(sections.get("learning_ignore")),
+        ignore_keys={
+            nodes.integer(node): key
+            for key in _IGNORE_KEYS
+            if key in sections
+            for node in nodes.items(sections[key])
+        },
+        class_names={name: section(name, _name) for name in naming if name in sections},
+        named_ids=nodes.mapping(named_ids, _name, _raw_id) if named_ids else {},
+        splits=_splits(splits) if splits else None,
+    )
+
+
+def _identity(labels: dict[int, str], sections: Sections) -> dict[int, int]:
+    """Without a learning_map each raw id is a class, unless the file shows that one was meant."""
+    if not labels:
+        raise UsageError("it has no section `labels`, with lines such as `10: car`.")
+    for name in sections:
+        if re.search("map|learn", name, re.IGNORECASE) and not re.search("colou?r|ignore", name):
             raise UsageError(
-                f"learning_map_inv writes class {number} as {raw}, so learning_map needs "
-                f"`{raw}: {number}`."
+                f"it has `{name}` but no section `learning_map` with a class for each raw id. Add "
+                f"that, or remove `{name}` to make each of `labels` a class."
             )
-        members[number].remove(raw)
-        members[number].insert(0, raw)
-    scored = [tuple(members[number]) for number in sorted(members) if not ignored.get(number)]
-    if not 0 < len(scored) <= MAX_CLASSES:
-        raise UsageError(f"it scores {len(scored)} classes, and must score 1 to {MAX_CLASSES}.")
-    if nameless := [ids[0] for ids in scored if ids[0] not in names]:
-        raise UsageError(f"`labels` needs a name for id {nameless[0]}.")
-    classes = tuple(names[ids[0]] for ids in scored)
-    if twins := [name for name in classes if classes.count(name) > 1]:
-        raise UsageError(f"two classes are named {twins[0]!r}. Rename or merge them.")
-    return {
-        "classes": classes,
-        "raw_ids": tuple(scored),
-        "colors": tuple(colors.get(ids[0]) or _spare_color(n) for n, ids in enumerate(scored)),
-        "ignored_ids": tuple(raw for n in sorted(members) if ignored.get(n) for raw in members[n]),
-    }
+    return {raw: raw for raw in labels}
 
 
-def _splits(sections: dict[str, yaml.Node]) -> dict[str, tuple[int | str, ...]]:
-    if "split" not in sections:
-        return {}
-    splits: dict[str, tuple[int | str, ...]] = dict.fromkeys(_SPLITS.values(), ())
-    for name, node in _entries(sections["split"], _text).items():
-        texts = list(map(_text, _items(node)))
-        numbers = sorted({int(text) for text in texts if text.isdecimal()})
-        splits[_SPLITS.get(name, name)] = (*numbers, *(x for x in texts if not x.isdecimal()))
-    return splits
-
-
-def _entries(node: Any, read_key: Callable[[Any], T]) -> dict[T, yaml.Node]:
-    if not isinstance(node, yaml.MappingNode):
-        raise _expected("lines of `key: value`", node)
-    entries: dict[T, yaml.Node] = {}
-    for key_node, value in node.value:
-        if (key := read_key(key_node)) in entries:
-            raise _expected("each key only once", key_node)
-        entries[key] = value
-    return entries
-
-
-def _items(node: Any) -> list[Any]:
-    if isinstance(node, yaml.SequenceNode):
-        return list(node.value)
-    return [] if node.tag.endswith(":null") else [node]
-
-
-def _text(node: Any) -> str:
-    if not isinstance(node, yaml.ScalarNode):
-        raise _expected("a single value", node)
-    return str(node.value).strip()
-
-
-def _name(node: Any) -> str:
-    name = " ".join(_text(node).split())
-    if not 0 < len(name) <= 100 or {"Cc", "Cs"} & set(map(unicodedata.category, name)):
-        raise _expected("a name of 1 to 100 characters, without control codes", node)
-    return name
-
-
-def _id(node: Any) -> int:
-    text = _text(node)
-    if not (text.isdecimal() and len(text) < 10 and int(text) < 2**16):
-        raise _expected("a whole number from 0 to 65535", node)
-    return int(text)
-
-
-def _truth(node: Any) -> bool:
-    if (text := _text(node).lower()) not in _TRUTHS:
-        raise _expected("True or False", node)
-    return _TRUTHS[text]
-
-
-def _color(node: Any) -> tuple[int, ...]:
-    shades = [_id(item) for item in _items(node)]
-    if len(shades) != 3 or max(shades) > 255:
-        raise _expected("a colour as [blue, green, red], each from 0 to 255", node)
-    return tuple(reversed(shades))
-
-
-def _spare_color(number: int) -> tuple[int, ...]:
-    """Steps of the golden ratio keep any number of hues apart."""
-    return tuple(round(255 * x) for x in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.8, 0.95))
-
-
-def _expected(what: str, node: Any) -> UsageError:
+def _learning_ignore(node: yaml.Node | None) -> dict[int, bool] | None:
     if node is None:
-        return UsageError("it is empty.")
-    found = f" ({node.value[:40]!r})" if isinstance(node, yaml.ScalarNode) else ""
-    return UsageError(f"on line {node.start_mark.line + 1}{found}, expected {what}.")
+        return None
+    if isinstance(node, yaml.MappingNode):
+        return _numbered(node, nodes.truth)
+    values = nodes.items(node)
+    if all(value.tag.endswith(":bool") for value in values):
+        return dict(enumerate(map(nodes.truth, values)))
+    ignored = dict.fromkeys(map(nodes.integer, values), True)
+    if len(ignored) < len(values):  # [1, 0, 0] may be a flag for each class
+        raise nodes.expected("lines such as `0: True`, or a list without repeats", node)
+    return ignored
+
+
+def _splits(node: yaml.Node) -> dict[str, tuple[int | str, ...]]:
+    splits: dict[str, tuple[int | str, ...]] = {}
+    for name, entries in nodes.mapping(node, _name, _entries).items():
+        split = _SPLITS.get(name.lower(), name)
+        if splits.setdefault(split, entries) != entries:
+            raise UsageError(
+                f"`{name}` gives the {split} split a second time. Rename or remove it."
+            )
+    return dict.fromkeys(_SPLITS.values(), ()) | splits
+
+
+def _entries(node: yaml.Node) -> tuple[int | str, ...]:
+    numbers: set[int] = set()
+    names: set[str] = set()
+    for entry in map(nodes.text, nodes.items(node)):
+        if re.fullmatch(r"\d[\d, ]*", entry):  # `0, 1, 2` without brackets is one value to YAML
+            numbers.update(map(int, re.findall(r"\d+", entry)))
+        else:
+            names.add(entry)
+    return (*sorted(numbers), *sorted(names))
+
+
+def _numbered(node: yaml.Node, read: Callable[[yaml.Node], T]) -> dict[int, T]:
+    """A list stands for the keys 0, 1, 2 and so on."""
+    if isinstance(node, yaml.SequenceNode):
+        return dict(enumerate(map(read, node.value)))
+    return nodes.mapping(node, _raw_id, read)
+
+
+def _raw_id(node: yaml.Node) -> int:
+    if not -(2**15) <= (number := nodes.integer(node)) < 2**16:
+        raise nodes.expected("an id from 0 to 65535, or a negative one from -32768", node)
+    return number
+
+
+def _name(node: yaml.Node) -> str:
+    return " ".join(nodes.text(node, longest=100).split())
+
+
+def _color(node: yaml.Node) -> tuple[int, ...]:
+    """As RGB."""
+    if isinstance(node, yaml.ScalarNode) and re.fullmatch("#[0-9a-fA-F]{6}", node.value):
+        return tuple(bytes.fromhex(node.value[1:]))
+    shades = list(map(nodes.integer, nodes.items(node)))
+    if len(shades) != 3 or not all(0 <= shade <= 255 for shade in shades):
+        raise nodes.expected("a colour as [blue, green, red], each from 0 to 255", node)
+    return tuple(reversed(shades))
