@@ -267,7 +267,7 @@ def _returns(points: Points) -> Points:
 
 def _at_origin(points: Points) -> NDArray[np.intp]:
     rows = np.flatnonzero(points[:, 0] == 0)  # one column first, which is several times faster
-    return rows[(points[rows, 1] == 0) & (points[rows, 2] == 0)]
+    return np.asarray(rows[(points[rows, 1] == 0) & (points[rows, 2] == 0)])
 
 
 def _in_all_columns(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
