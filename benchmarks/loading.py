@@ -86,7 +86,9 @@ def _evaluation_memory(tree, early=40, late=200):
             yield kitti.collate([dataset[index]])
 
     with redirect_stderr(StringIO()):
-        dp.Engine(recipe.model(), ["cpu"], run_dir=False).evaluate(batches(), kitti.scoring_step)
+        dp.Engine(recipe.build_model(), ["cpu"], run_dir=False).evaluate(
+            batches(), kitti.scoring_step
+        )
     peaks = [max(pages[:n]) * os.sysconf("SC_PAGE_SIZE") / 1e6 for n in (early, late)]
     return (
         f"evaluation: most resident MB in {early} scans and in {late}",

@@ -1,18 +1,17 @@
 """Defines the arguments and the help text of each `dpengine kitti` subcommand."""
 
-import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
 from dpengine.cli import kitti_commands
-from dpengine.cli.recipe_flags import add_settings, parser_of
-from dpengine.kitti.recipe import PRESETS, SETTINGS
-from dpengine.lidar import drawing
-from dpengine.lidar.label_map import SPLITS
+from dpengine.cli.predict_command import FORMATS, predict
+from dpengine.cli.recipe_flags import add_settings, model_and_folder, parser_of
+from dpengine.kitti.recipe import LAYOUT, PRESETS, SETTINGS
+from dpengine.lidar import drawing, tiles
 from dpengine.lidar.setting_types import number, whole
 
-_OF_A_TRAINED_RUN = ("remission_max", "tta")
+_OF_A_TRAINED_RUN = (*LAYOUT, "remission_max", "tta")
 
 
 def add_commands(parser: ArgumentParser) -> None:
@@ -29,7 +28,7 @@ def add_commands(parser: ArgumentParser) -> None:
     _check(command(kitti_commands.check, "--data kitti"))
     _train(command(kitti_commands.train, "--data kitti --run-dir runs/full --preset full"))
     _evaluate(command(kitti_commands.evaluate, "--run-dir runs/full --checkpoint best --tta"))
-    _predict(command(kitti_commands.predict, "--run-dir runs/full --zip submission.zip"))
+    _predict(command(predict, "--run-dir runs/full --zip submission.zip"))
     _score(command(kitti_commands.score, "--data kitti --predictions out --json"))
     _picture(command(kitti_commands.picture, "--run-dir runs/full --scan 08/000009 --out scan.png"))
     _synthesize(command(kitti_commands.synthesize, "--out synthetic"))
@@ -39,7 +38,7 @@ def _check(parser: ArgumentParser) -> None:
     _data(parser, required=True)
     _label_map(parser)
     parser.add_argument("--all", action="store_true", help="read every file, not about 200 scans")
-    add_settings(parser, ["remission_max"])
+    add_settings(parser, [*LAYOUT, "remission_max"])
 
 
 def _train(parser: ArgumentParser) -> None:
@@ -54,6 +53,7 @@ def _train(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--resume", action="store_true", help="continue the run in --run-dir")
     _scores(parser, "in the run folder")
+    _model(parser, "your own network: factory(in_channels, out_channels) returns it")
     add_settings(parser, SETTINGS)
 
 
@@ -61,15 +61,37 @@ def _evaluate(parser: ArgumentParser) -> None:
     _data(parser)
     _path(parser, "--run-dir", "DIR", "the folder of a trained run", required=True)
     _trained(parser)
+    _split(parser, "val")
     _scores(parser, "in the run folder")
 
 
 def _predict(parser: ArgumentParser) -> None:
-    _data(parser, labels=False)
+    _path(
+        parser,
+        "--data",
+        "PATH",
+        "a .bin, PLY, PCD, LAS or LAZ file, a folder of such files, or the folder that holds "
+        "sequences/ (default: the one that the run folder records)",
+    )
     _path(parser, "--run-dir", "DIR", "the folder of a trained run", required=True)
     _trained(parser)
-    parser.add_argument("--split", choices=SPLITS, default="test", help="(default: test)")
-    _path(parser, "--out", "DIR", "where to write sequences/NN/predictions/")
+    _split(parser, "test")
+    _path(parser, "--out", "PATH", "the folder to write to; for one input, it may be a file's name")
+    parser.add_argument(
+        "--format",
+        choices=FORMATS,
+        help="label (default) holds the labels alone; the others are labelled, coloured clouds",
+    )
+    parser.add_argument(
+        "--keep-colors", action="store_true", help="don't colour the written clouds by class"
+    )
+    parser.add_argument(
+        "--tile-points",
+        type=parser_of(whole(1000)),
+        default=tiles.MAX_POINTS,
+        metavar="N",
+        help="cut a file with more points into tiles, to bound the memory (default: %(default)d)",
+    )
     parser.add_argument(
         "--zip",
         nargs="?",
@@ -78,6 +100,7 @@ def _predict(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="write a submission (default: submission.zip, in --out or else in the run folder)",
     )
+    _path(parser, "--description", "FILE", "the submission's description.txt, with its name")
     parser.add_argument("--overwrite", action="store_true", help="replace earlier predictions")
 
 
@@ -85,7 +108,8 @@ def _score(parser: ArgumentParser) -> None:
     _data(parser, required=True)
     _label_map(parser)
     _path(parser, "--predictions", "DIR", "holds sequences/NN/predictions/", required=True)
-    parser.add_argument("--split", choices=SPLITS, default="val", help="(default: val)")
+    _split(parser, "val")
+    add_settings(parser, LAYOUT)
     _scores(parser, "in --predictions")
 
 
@@ -97,7 +121,9 @@ def _picture(parser: ArgumentParser) -> None:
     source.add_argument("--predictions", type=_expanded, metavar="DIR", help="or show label files")
     _trained(parser)
     parser.add_argument(
-        "--scan", type=_scan, metavar="NN/NNNNNN", help="(default: the first validation scan)"
+        "--scan",
+        metavar="NN/NNNNNN",
+        help="a sequence and a frame, or a path from a list (default: the first validation scan)",
     )
     parser.add_argument(
         "--radius",
@@ -117,15 +143,23 @@ def _synthesize(parser: ArgumentParser) -> None:
     )
 
 
-def _data(parser: ArgumentParser, required: bool = False, labels: bool = True) -> None:
+def _data(parser: ArgumentParser, required: bool = False) -> None:
     recorded = "" if required else " (default: the one that the run folder records)"
     _path(parser, "--data", "DIR", f"the folder that holds sequences/{recorded}", required)
-    if labels:
-        _path(parser, "--labels", "DIR", "the labels' folder, if they were unpacked elsewhere")
+    _path(parser, "--labels", "DIR", "the labels' folder, if they were unpacked elsewhere")
 
 
 def _label_map(parser: ArgumentParser) -> None:
     _path(parser, "--label-map", "FILE", "your own classes and splits, in the official YAML layout")
+
+
+def _split(parser: ArgumentParser, default: str) -> None:
+    text = "a split of the label map, or several, as train+val (default: %(default)s)"
+    parser.add_argument("--split", default=default, metavar="train|val|test|NAME", help=text)
+
+
+def _model(parser: ArgumentParser, text: str) -> None:
+    parser.add_argument("--model", type=model_and_folder, metavar="MODULE:FACTORY", help=text)
 
 
 def _devices(parser: ArgumentParser) -> None:
@@ -135,6 +169,7 @@ def _devices(parser: ArgumentParser) -> None:
 def _trained(parser: ArgumentParser) -> None:
     parser.add_argument("--checkpoint", default="last", help="last (default), best, or a file")
     _devices(parser)
+    _model(parser, "the run's own network, if its code has moved")
     add_settings(parser, _OF_A_TRAINED_RUN, default="the run's")
     add_settings(parser, ["precision", "workers"])
 
@@ -150,9 +185,3 @@ def _path(parser: ArgumentParser, flag: str, kind: str, text: str, required: boo
 
 def _expanded(text: str) -> Path:
     return Path(text).expanduser()
-
-
-def _scan(text: str) -> tuple[int, int | None]:
-    if not (match := re.fullmatch(r"(\d{1,9})(?:/(\d{1,20}))?", text)):
-        raise ArgumentTypeError(f"expected a sequence and a frame, such as 08/9, not {text!r}")
-    return int(match[1]), int(match[2]) if match[2] else None

@@ -3,6 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from dpengine.errors import UsageError
@@ -13,9 +14,9 @@ from dpengine.training.run_dir import holds_a_run
 
 # The others would not fit the checkpoint, or would make the record untrue of the steps so far.
 _MAY_CHANGE_ON_RESUME = {
-    *("data", "labels", "remission_max", "steps", "epochs"),
+    *("data", "labels", "scan_folder", "columns", "remission_max", "steps", "epochs"),
     *("backend", "precision", "workers", "tta", "validate_every", "validation_scans"),
-    "cuda_graphs",
+    *("cuda_graphs", "model_folder"),
 }
 
 
@@ -42,6 +43,20 @@ def parser_of(kind: SettingType) -> Callable[[str], Any]:
     return parse
 
 
+def model_and_folder(text: str) -> tuple[str, str]:
+    """From `package.module:factory` or `path/file.py:factory`: the former, and where to seek it."""
+    module, _, factory = text.strip().rpartition(":")
+    folder = Path.cwd()
+    if module.endswith(".py"):
+        file = Path(module).expanduser().absolute()
+        module, folder = file.stem, file.parent
+    if not (all(module.split(".")) and all(map(str.isidentifier, factory.split(".")))):
+        raise ArgumentTypeError(
+            f"expected package.module:factory or path/to/file.py:factory, not {text!r}"
+        )
+    return f"{module}:{factory}", str(folder)
+
+
 def recipe_to_train(args: Namespace) -> Recipe:
     asked = _changes(args)
     if args.label_map:
@@ -49,18 +64,24 @@ def recipe_to_train(args: Namespace) -> Recipe:
     if not (args.resume and ((args.run_dir / FILE_NAME).exists() or holds_a_run(args.run_dir))):
         return replace(PRESETS[args.preset or "quick"], **asked)
     saved = _saved(args)
-    for name, value in (asked | {"preset": args.preset or saved.preset}).items():
-        if value != getattr(saved, name) and name not in _MAY_CHANGE_ON_RESUME:
+    asked["preset"] = args.preset or saved.preset
+    changes = {name: value for name, value in asked.items() if value != getattr(saved, name)}
+    for name in changes:
+        if name not in _MAY_CHANGE_ON_RESUME:
             raise UsageError(
                 f"{args.run_dir} was trained with another {name.replace('_', ' ')}. Leave "
                 f"{_flag(name)} out, or start a new run in another --run-dir."
             )
-    return replace(saved, **asked)
+    return replace(saved, **changes)
 
 
 def recipe_of_run(args: Namespace) -> Recipe:
     # The run may have moved to other hardware, so these two are chosen anew.
-    return replace(_saved(args), **{"precision": "auto", "workers": None, **_changes(args)})
+    anew: dict[str, Any] = {"precision": "auto", "workers": None}
+    saved = _saved(args)
+    if args.data and str(args.data.absolute()) != saved.data:
+        anew["columns"] = None
+    return replace(saved, **anew | _changes(args))
 
 
 def _saved(args: Namespace) -> Recipe:
@@ -73,6 +94,8 @@ def _changes(args: Namespace) -> dict[str, Any]:
     given = {name: value for name, value in vars(args).items() if name in SETTINGS}
     if given.get("steps") or given.get("epochs"):
         given = {"steps": None, "epochs": None} | given
+    if model := getattr(args, "model", None):
+        given["model"], given["model_folder"] = model
     folders = {name: getattr(args, name, None) for name in ("data", "labels")}
     return given | {name: str(path.absolute()) for name, path in folders.items() if path}
 

@@ -1,10 +1,6 @@
-"""Writes prediction files, packs them as a submission to the benchmark, and scores them."""
+"""Scores prediction files against their labels."""
 
-import time
 import warnings
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,57 +10,14 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from dpengine.errors import UsageError
-from dpengine.kitti.folders import Scan, Split, lacking, require_listed
+from dpengine.kitti.folders import lacking, require_listed
 from dpengine.kitti.inventory import Inventory
 from dpengine.kitti.names import listed
 from dpengine.kitti.sequence_files import SequenceFiles
 from dpengine.lidar import files
 from dpengine.lidar.label_map import LabelMap
-from dpengine.lidar.output import open_output
 from dpengine.lidar.scoring import accuracy, class_iou, confusion_matrix, mean_iou
 from dpengine.log import logger, plural
-
-Writer = Callable[[Scan, bytes], None]
-
-
-def folder_writer(root: Path) -> Writer:
-    def write(scan: Scan, contents: bytes) -> None:
-        with open_output(root / scan.prediction_name) as file:
-            file.write(contents)
-
-    return write
-
-
-@contextmanager
-def submission_writer(path: Path, split: Split) -> Iterator[Writer]:
-    """Writes a zip for the benchmark's server, which appears only once it is complete."""
-    if split.name != "test":
-        raise UsageError("A submission holds the test split. Use --split test, or --out for --zip.")
-    if path.suffix != ".zip":
-        raise UsageError(f"A submission's name must end in .zip, which {path} doesn't.")
-    if split.missing_sequences:
-        raise UsageError(
-            f"A submission must cover {listed(split.missing_sequences)} too. Add those scans, or "
-            "write the others' predictions with --out alone."
-        )
-    if split.is_partial:
-        warnings.warn(
-            f"The benchmark's server expects {split.official_size} predictions, and this "
-            f"submission will have {len(split.scans)}. `dpengine kitti check` shows the gaps.",
-            stacklevel=3,
-        )
-    with open_output(path) as file, zipfile.ZipFile(file, "w") as archive:
-
-        def add(name: str, contents: bytes = b"") -> None:
-            entry = zipfile.ZipInfo(name, time.localtime()[:6])
-            entry.external_attr = 0o100644 << 16 if contents else 0o40755 << 16 | 0x10  # the mode
-            archive.writestr(entry, contents, zipfile.ZIP_DEFLATED if contents else None)
-
-        add("sequences/")  # the server looks for the folders' own entries
-        for sequence in sorted({scan.sequence for scan in split.scans}):
-            add(f"sequences/{sequence:02}/")
-            add(f"sequences/{sequence:02}/predictions/")
-        yield lambda scan, contents: add(scan.prediction_name, contents)
 
 
 def score_files(

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from dpengine.errors import UsageError
 from dpengine.kitti.classes import OFFICIAL
 from dpengine.kitti.dataset import SemanticKitti
@@ -15,9 +17,12 @@ from dpengine.lidar.augmentation import MIXES, Augmentation
 from dpengine.lidar.features import CHANNELS, POINT_CHANNELS
 from dpengine.lidar.label_map import LabelMap
 from dpengine.lidar.output import open_output
+from dpengine.lidar.own_model import build_model
 from dpengine.lidar.schedules import SCHEDULES
 from dpengine.lidar.setting_types import (
+    ANGLES,
     INTERVAL,
+    NAME,
     NAMES,
     POSITIVE,
     SWITCH,
@@ -26,11 +31,13 @@ from dpengine.lidar.setting_types import (
     number,
     whole,
 )
+from dpengine.log import plural
 from dpengine.sparse import MinkUNet, PointVoxelNet
 from dpengine.sparse.models import backends
 from dpengine.sparse.models.minkunet import PLANS
 
 FILE_NAME = "recipe.json"
+LAYOUT = ("scan_folder", "label_folder", "columns")
 _FORMAT_VERSION = 1
 
 
@@ -47,10 +54,27 @@ class Recipe:
     data: str | None = None
     labels: str | None = None
     label_map: LabelMap = OFFICIAL
+    scan_folder: str | None = _setting(
+        None, NAME.or_none("auto"), "the folder of each sequence's scans, such as velodyne"
+    )
+    label_folder: str | None = _setting(
+        None, NAME.or_none("auto"), "the folder of each sequence's labels, such as scribbles"
+    )
+    columns: int | None = _setting(
+        None, whole(3, 32).or_none("auto"), "the floats that a scan holds for each point"
+    )
     remission_max: float = _setting(1, POSITIVE, "the top of the scans' remission, such as 255")
+    train_split: str = _setting("train", NAME, "the split to train on, or several, as train+val")
+    val_split: str | None = _setting("val", NAME.or_none("none"), "the split to validate on")
 
+    model: str | None = None
+    """The factory of the user's own network, as package.module:factory."""
+    model_folder: str | None = None
+    """Where that module was looked for, so that later commands find it from anywhere."""
     network: str = _setting(
-        "minkunet", choice(["minkunet", "point-voxel"]), "point-voxel adds a branch over the points"
+        "minkunet",
+        choice(["minkunet", "minkunet-v2", "point-voxel"]),
+        "minkunet-v2 has a multi-scale head; point-voxel adds a branch over the points",
     )
     plan: str = _setting("34C", choice(PLANS), "the UNet's depths and widths")
     backend: str = _setting("builtin", choice(backends.NAMES), "whose sparse layers to train with")
@@ -61,6 +85,9 @@ class Recipe:
     mix: str = _setting("both", choice(MIXES), "LaserMix, PolarMix, or either at random")
     paste: tuple[str, ...] | None = _setting(
         None, NAMES.or_none("movable"), "the classes that PolarMix pastes"
+    )
+    pitch: tuple[float, float] | None = _setting(
+        None, ANGLES.or_none("auto"), "the view that LaserMix cuts into bands, as --pitch=-25,3"
     )
     sector: float | None = _setting(
         None, number(0.1, 360).or_none("none"), "train on slices of so many degrees"
@@ -104,16 +131,44 @@ class Recipe:
         if self.steps is None and self.epochs is None:
             raise UsageError("The run needs a length. Give --steps or --epochs.")
 
-    def model(self) -> MinkUNet | PointVoxelNet:
+    def __str__(self) -> str:
+        network = self.model or f"{self.network} ({self.plan})"
+        length = plural(self.steps, "step") if self.steps else plural(self.epochs or 0, "epoch")
+        summary = f"Preset {self.preset}: {network}, {self.voxel_size:g} m voxels, {length}."
+        advice = " It is small enough for a CPU; --preset full is the published recipe."
+        return summary + advice * (self.preset == "quick")
+
+    def build_model(self) -> nn.Module:
         channels, classes = CHANNELS[self.features], len(self.label_map.classes)
-        if self.network == "minkunet":
-            return MinkUNet(channels, classes, self.plan, self.backend)
-        return PointVoxelNet(channels, POINT_CHANNELS, classes, self.plan, self.backend)
+        if self.model:
+            folders = [*filter(None, [self.model_folder]), str(Path.cwd())]
+            model = build_model(self.model, folders, channels, classes, self.backend)
+            if isinstance(model, PointVoxelNet) != self.has_point_features:
+                raise UsageError(
+                    "With --model, give --network point-voxel exactly if the factory returns a "
+                    "dpengine.sparse.PointVoxelNet."
+                )
+            return model
+        if self.has_point_features:
+            return PointVoxelNet(channels, POINT_CHANNELS, classes, self.plan, self.backend)
+        is_v2 = self.network == "minkunet-v2"
+        return MinkUNet(channels, classes, self.plan, self.backend, multi_scale=is_v2)
+
+    @property
+    def has_point_features(self) -> bool:
+        return self.network == "point-voxel"
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """The keywords by which files are found and read."""
+        return {name: getattr(self, name) for name in LAYOUT}
 
     def dataset(self, split: str, *, labelled: bool = True, augment: bool = False) -> SemanticKitti:
         if self.data is None:
             raise UsageError("Give --data, the folder that holds sequences/.")
-        changes = Augmentation(self.max_yaw, self.mix, self.paste, self.sector, self.focus)
+        changes = Augmentation(
+            self.max_yaw, self.mix, self.paste, self.sector, self.focus, self.pitch
+        )
         return SemanticKitti(
             self.data,
             split,
@@ -123,7 +178,8 @@ class Recipe:
             remission_max=self.remission_max,
             augment=augment and changes,
             features=self.features,
-            point_features=self.network == "point-voxel",
+            point_features=self.has_point_features,
+            **self.layout,
         )
 
     def contents(self) -> dict[str, Any]:

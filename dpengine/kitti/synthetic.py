@@ -31,7 +31,7 @@ def write_synthetic(
     (root / SYNTHETIC_NOTE).write_text("Synthetic scans made by dpengine. Not SemanticKITTI.\n")
     directions = simulated_sensor.rays(beams, columns)
     sequences = [*OFFICIAL.train, *OFFICIAL.val, *OFFICIAL.test]
-    for sequence in sequences:
+    for sequence in map(int, sequences):
         folder = root / "sequences" / f"{sequence:02}"
         (folder / "velodyne").mkdir(parents=True, exist_ok=True)
         for frame in range(scans):

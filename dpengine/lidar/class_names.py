@@ -13,6 +13,10 @@ _FIXED = re.compile(
     r"\b(ego|non|not)\b|\b(area|barrier|bridge|crossing|exhaust|gate|island|lane|light|made|marking"
     r"|park|parking|path|rack|road|shelter|sign|signal|stand|station|stop|track|(walk)?way|zone)s?$"
 )
+_SCENERY = re.compile(
+    r"\b(road|street|sidewalk|parking|ground|terrain|floor|ceiling|wall|building|fence|barrier"
+    r"|vegetation|tree|trunk|bush|grass|dirt|water|pole|sign|static)s?\b"
+)
 _UNLABELLED = re.compile(
     r"(un|no|non|not) ?(label(l?ed)?|lable[d]?|annotated|defined)( points?)?|void|do ?n[o ]?t ?care"
     r"|ignored?( (label|class|index))?"
@@ -25,6 +29,11 @@ _VAGUE = re.compile(
 def is_movable(name: str) -> bool:
     """Whether the name is that of a vehicle, a rider, a person or an animal."""
     return bool(_MOVABLE.search(_words(name))) and not _FIXED.search(_words(name))
+
+
+def is_common_class(name: str) -> bool:
+    """Whether the name is that of an object or a surface that data sets label."""
+    return is_movable(name) or bool(_SCENERY.search(_words(name)))
 
 
 def is_unlabelled(name: str) -> bool:

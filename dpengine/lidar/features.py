@@ -11,10 +11,11 @@ from dpengine.sparse.voxels import Voxels
 
 CHANNELS = {"plain": 4, "surface": 6}
 POINT_CHANNELS = 7
+SENSOR_HEIGHT = 1.73
+USUAL_REMISSION = 0.3
 
-_CENTRE = torch.tensor([0, 0, -1, 0.3])
+_CENTRE = torch.tensor([0, 0, -1, USUAL_REMISSION])
 _SPREAD = torch.tensor([20, 8, 1, 0.15])
-_SENSOR_HEIGHT = 1.73
 
 
 def of_voxels(kind: str, points: Tensor, voxels: Voxels) -> Tensor:
@@ -50,7 +51,7 @@ def _surface(points: Tensor) -> Tensor:
     columns = [
         (x.hypot(y).log1p() - 2.3) * 1.5,
         y.abs().asinh() - 2,
-        ((z + _SENSOR_HEIGHT) / 0.1).asinh() - 1,  # finest near the ground
+        ((z + SENSOR_HEIGHT) / 0.1).asinh() - 1,  # finest near the ground
         (remission - _CENTRE[3]) / _SPREAD[3],
     ]
     return torch.stack(columns, dim=1)

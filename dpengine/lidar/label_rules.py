@@ -4,11 +4,12 @@ Projects that use the official layout follow different conventions. A rule here 
 the file allows no other reading, and leaves a note for the user. Otherwise it raises `UsageError`.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 
 from dpengine.errors import UsageError
-from dpengine.lidar.class_names import is_unlabelled, is_vague
+from dpengine.lidar.class_names import is_common_class, is_unlabelled, is_vague
 from dpengine.lidar.label_yaml import LabelFile
 
 _IGNORE_MARKS = (255, 65535)
@@ -178,8 +179,15 @@ class Interpretation:
         holds_unlabelled = any(
             is_unlabelled(self._file.labels.get(x, "")) for x in self._members[0]
         )
-        if (is_real and not holds_unlabelled) or self._reasons:
+        is_doubtful = is_real and not holds_unlabelled
+        if self._reasons or (is_doubtful and is_common_class(self._names[0])):
             raise _undecided(self._called(0), 0)
+        if is_doubtful:  # such as "background", or "unlabelled" in another language
+            warnings.warn(
+                f"The label map's {self._called(0)} is ignored, as class 0 is by default. If it is "
+                "a real class, give learning_ignore the entry `0: False`; if not, `0: True`.",
+                stacklevel=4,
+            )
         self._reasons[0] = "class 0 usually is, and no other class is marked"
 
     def _has_real_name(self, number: int) -> bool:

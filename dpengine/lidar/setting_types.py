@@ -26,11 +26,12 @@ class SettingType:
         )
 
 
-def whole(least: int) -> SettingType:
-    expected = f"a whole number of {least} or more"
-    return SettingType(
-        "N", expected, int, lambda value: type(value) is int and least <= value < 2**63
-    )
+def whole(least: int, most: int | None = None) -> SettingType:
+    def accepts(value: Any) -> bool:
+        return type(value) is int and least <= value <= (most or 2**63 - 1)
+
+    limits = f"from {least} to {most}" if most else f"of {least} or more"
+    return SettingType("N", f"a whole number {limits}", int, accepts)
 
 
 def number(least: float, most: float = math.inf) -> SettingType:
@@ -59,6 +60,13 @@ def _is_interval(value: Any) -> bool:
 SWITCH = SettingType("", "true or false", bool, lambda value: isinstance(value, bool))
 POSITIVE = SettingType("X", "a number above 0", float, lambda x: number(0).accepts(x) and x > 0)
 INTERVAL = SettingType("INTERVAL", 'such as "500 steps", "1 epoch" or "15 min"', str, _is_interval)
+NAME = SettingType("NAME", "a name", str.strip, lambda x: isinstance(x, str) and bool(x))
+ANGLES = SettingType(
+    "LOW,HIGH",
+    "two rising angles from -90 to 90, with a comma between them",
+    lambda text: tuple(map(float, text.split(","))),
+    lambda x: isinstance(x, tuple) and len(x) == 2 and -90 <= x[0] < x[1] <= 90,
+)
 NAMES = SettingType(
     "A,B",
     "names with commas between them",

@@ -5,10 +5,10 @@ class from its own core. The margin holds the points around the core, which serv
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ from dpengine.training.step_functions import Step
 
 Positions = NDArray[np.floating[Any]]
 Rows = NDArray[np.intp]
+Key = TypeVar("Key")
 
 MAX_POINTS = 150_000  # above a KITTI scan, and about 1.4 GB for MinkUNet34C on a CPU
 MARGIN = 5.0
@@ -60,25 +61,46 @@ def predict_cloud(
     Raises:
         UsageError: If an argument is out of range, or `step` does not give one class a point.
     """
-    positions = np.asarray(positions)
-    if positions.shape[1:] != (3,):
-        raise UsageError(f"positions must have the shape (n, 3), not {positions.shape}.")
+    job = (None, positions, encode)
+    ((_, classes),) = predict_clouds(engine, [job], step=step, max_points=max_points, margin=margin)
+    return classes
+
+
+def predict_clouds(
+    engine: Engine,
+    clouds: Iterable[tuple[Key, Positions, Callable[[Rows], Any]]],
+    *,
+    step: Step = prediction_step,
+    max_points: int = MAX_POINTS,
+    margin: float = MARGIN,
+) -> Iterator[tuple[Key, NDArray[np.int64]]]:
+    """`predict_cloud` for a stream of clouds, so that small ones keep every device busy too.
+
+    Each is a key of the caller's, its positions and its `encode`. Each result is that key and the
+    classes. The results are in order, apart from those of clouds without a finite point.
+    """
     if not isinstance(max_points, Integral) or max_points < 1:
         raise UsageError(f"max_points must be a whole number above zero, not {max_points!r}.")
     if not margin >= 0:
         raise UsageError(f"margin must be 0 or more, not {margin}.")
-
-    is_finite = np.isfinite(positions).all(axis=1)
-    classes = np.full(len(positions), IGNORED, dtype=np.int64)
-    waiting: deque[tuple[Rows, Rows]] = deque()  # the Engine reads a tile ahead for each device
+    waiting: deque[_Tile] = deque()  # the Engine reads a tile ahead for each device
+    empty: list[tuple[Key, NDArray[np.int64]]] = []
 
     def batches() -> Iterator[Any]:
-        for core, rows in _tiles(positions, is_finite, max_points, margin):
-            waiting.append((core, rows))
-            yield encode(rows)
+        for key, given, encode in clouds:
+            if (positions := np.asarray(given)).shape[1:] != (3,):
+                raise UsageError(f"positions must have the shape (n, 3), not {positions.shape}.")
+            is_finite = np.isfinite(positions).all(axis=1)
+            classes = np.full(len(positions), IGNORED, dtype=np.int64)
+            if not (left := np.count_nonzero(is_finite)):
+                empty.append((key, classes))
+            for core, rows in _tiles(positions, is_finite, max_points, margin):
+                left -= len(core)
+                waiting.append(_Tile(key, classes, core, rows, is_last=not left))
+                yield encode(rows)
 
     for output in engine.predict(batches(), step):
-        core, rows = waiting.popleft()
+        key, classes, core, rows, is_last = waiting.popleft()
         if getattr(output, "shape", None) != rows.shape or output.is_floating_point():
             raise UsageError(
                 f"A tile of {len(rows)} points needs a tensor with one integer class for each, but "
@@ -86,7 +108,18 @@ def predict_cloud(
                 "row, and let the step return classes as `prediction_step` does."
             )
         classes[core] = output.numpy()[rows.searchsorted(core)]
-    return classes
+        if is_last:
+            yield key, classes
+    yield from empty
+
+
+class _Tile(NamedTuple):
+    key: Any
+    classes: NDArray[np.int64]
+    """Those of the whole cloud."""
+    core: Rows
+    rows: Rows
+    is_last: bool
 
 
 def _tiles(

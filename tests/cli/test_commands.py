@@ -15,8 +15,8 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dpengine import kitti
-from dpengine.kitti import jobs
 from dpengine.kitti.recipe import PRESETS, Recipe
+from dpengine.lidar.schedules import SCHEDULES
 from tests.hooks.test_hooks import curves
 from tests.kitti_files import LABEL_MAP, SCAN, error, rewrite, run, scores
 
@@ -135,7 +135,7 @@ def test_the_full_preset_is_the_published_recipe():
     full = PRESETS["full"]
     assert (full.plan, full.voxel_size, full.mix, full.epochs) == ("34C", 0.05, "both", 36)
     optimizer = torch.optim.SGD([torch.zeros(1)], full.learning_rate)
-    scheduler, rates = jobs.SCHEDULES[full.schedule](optimizer, 72), []
+    scheduler, rates = SCHEDULES[full.schedule](optimizer, 72), []
     for _ in range(72):
         rates += scheduler.get_last_lr()
         optimizer.step()

@@ -14,7 +14,7 @@ from torch import distributed as dist
 import dpengine as dp
 from dpengine.distributed import cores, joining
 from dpengine.distributed.messages import Messenger
-from dpengine.kitti import jobs
+from dpengine.kitti.loading import worker_count
 from dpengine.kitti.recipe import PRESETS
 from tests.launching import free_port, python
 
@@ -148,7 +148,7 @@ def test_loader_workers_keep_to_the_cores_that_were_given(monkeypatch, quota, pr
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
     if quota:
         Path("cpu.max").write_text(quota)
-    assert jobs._workers(PRESETS["full"], [torch.device("cuda", 0)] * 8) == workers
+    assert worker_count(PRESETS["full"], [torch.device("cuda", 0)] * 8) == workers
 
 
 SAVE = "sleep 0.05; mkdir -p runs/7/checkpoints; touch runs/7/checkpoints/last.pt"

@@ -145,6 +145,12 @@ def test_what_is_ambiguous_is_refused(text, message):
         load(text)
 
 
+@pytest.mark.parametrize("name", ["background", "non étiqueté"])
+def test_class_0_of_an_unknown_name_is_still_ignored_but_not_in_silence(name):
+    with pytest.warns(UserWarning, match=rf"class 0 \({name}\) is ignored.*`0: False`"):
+        assert load(USUAL.replace("unlabeled", name)).classes == ("car", "road")
+
+
 def test_learning_ignore_overrules_every_convention():
     own = load("labels: {0: unlabeled, 255: rider}\nlearning_ignore: {0: False, 255: False}")
     assert (own.classes, own.ignored_ids) == (("unlabeled", "rider"), ())

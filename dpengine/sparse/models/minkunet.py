@@ -12,9 +12,10 @@ from dpengine.errors import UsageError
 from dpengine.parallel.device.current import current_device
 from dpengine.sparse.kernels.indexing import select_rows
 from dpengine.sparse.models.backends import Backend, get_backend
+from dpengine.sparse.ops.interpolation import upsample
 from dpengine.sparse.prebuilt import tensor_with_maps
 from dpengine.sparse.pyramid import MapKey
-from dpengine.sparse.tensor import require_rows
+from dpengine.sparse.tensor import SparseTensor, require_rows
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,26 @@ _MAPS = [
     *(MapKey(stride, 2 * stride, 2, 1) for stride in (1, 2, 4, 8)),
 ]
 """Those of all layers but the stem."""
+_COARSE_OUTPUTS = {4: 16, 6: 4}
+"""The stages that the multi-scale head reads besides the last, with their strides."""
 
 
 class MinkUNet(nn.Module):
     """A sparse residual UNet with four levels of stride 2.
 
-    `plan` is "14A", "18A", "34C", "narrow" (for CPUs) or a `Plan`; `backend` is "builtin" or
-    "minkowski". State dicts are the same on both.
+    Args:
+        in_channels: The number of features of each voxel.
+        out_channels: The number of classes.
+        plan: The depths and widths: "14A", "18A", "34C", "narrow" (for CPUs) or a `Plan`.
+        backend: "builtin" or "minkowski". State dicts are the same on both.
+        multi_scale: Classify each voxel from the features at strides 16, 4 and 1 together, as
+            mmdetection3d's "MinkUNet v2" does. Without it, only those at stride 1 are used.
+
+    Raises:
+        UsageError: If the plan or the back end is unknown.
     """
+
+    multi_scale = False  # for models that were pickled without the attribute
 
     def __init__(
         self,
@@ -60,13 +73,15 @@ class MinkUNet(nn.Module):
         out_channels: int,
         plan: str | Plan = "34C",
         backend: str = "builtin",
+        *,
+        multi_scale: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(plan, Plan):
             if plan not in PLANS:
                 raise UsageError(f"plan must be one of {list(PLANS)} or a Plan, not {plan!r}.")
             plan = PLANS[plan]
-        self.plan, self.backend = plan, backend
+        self.plan, self.backend, self.multi_scale = plan, backend, multi_scale
         layers = get_backend(backend)
         self.relu = layers.relu(inplace=True)
         self.conv0p1s1 = layers.convolution(in_channels, plan.stem_width, plan.stem_size)
@@ -87,6 +102,11 @@ class MinkUNet(nn.Module):
                 self.add_module(name, module)
             channels = width
         self.final = layers.convolution(channels, out_channels, 1, bias=True)
+        if multi_scale:
+            self.coarse_heads = nn.ModuleList(
+                nn.Linear(plan.widths[stage - 1], out_channels, bias=False)
+                for stage in _COARSE_OUTPUTS
+            )
 
     def forward(self, features: Any, coordinates: Tensor | None = None) -> Any:
         """Features and (cloud, x, y, z) rows give one output row each, duplicates included.
@@ -124,10 +144,27 @@ class MinkUNet(nn.Module):
                 down, norm, stage = map(self.get_submodule, names)
                 skips.append(x)
                 x = after(number, stage(self.relu(norm(down(x)))))
+            outputs = {4: x}
             for number, names in enumerate(_DECODER, 5):
                 up, norm, stage = map(self.get_submodule, names)
                 x = after(number, stage(layers.cat(self.relu(norm(up(x))), skips.pop())))
-            return self.final(x)
+                if number in _COARSE_OUTPUTS:
+                    outputs[number] = x
+            x = self.final(x)
+            return self._with_coarse_logits(x, outputs) if self.multi_scale else x
+
+    def _with_coarse_logits(self, x: Any, outputs: dict[int, Any]) -> Any:
+        """The published head interpolates the features, joins them, and applies one linear layer.
+
+        Interpolation is linear too, so classifying first gives the same with far fewer channels.
+        """
+        logits = x.F
+        for (stage, stride), head in zip(_COARSE_OUTPUTS.items(), self.coarse_heads, strict=True):
+            coarse = outputs[stage]
+            if not isinstance(coarse, SparseTensor):
+                coarse = SparseTensor(coarse.F, coarse.C, stride)
+            logits = logits + upsample(head(coarse.F), coarse.grid, x.C)
+        return get_backend(self.backend).with_features(x, logits)
 
 
 class _Block(nn.Module):

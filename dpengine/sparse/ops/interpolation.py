@@ -26,6 +26,13 @@ def interpolate(features: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     return result.to(features.dtype)
 
 
+def upsample(features: Tensor, grid: Grid, cells: Tensor) -> Tensor:
+    """The features at finer `cells` inside the grid's voxels. Empty corners are left out."""
+    rows, weights = corner_rows(grid, cells)
+    weights = weights.to(precise(features).dtype) * (rows > 0)
+    return interpolate(features, rows, weights / weights.sum(dim=0))
+
+
 def splat(features: Tensor, points: Tensor, pyramid: Pyramid) -> tuple[Tensor, Grid]:
     """Shares each point's features among the corners of its voxel, on a new grid of stride 1."""
     strides = (1,) * (points.shape[1] - 1)

@@ -87,8 +87,16 @@ class Optimization:
         is_same_schedule = self._scheduled_steps == total_steps and self._first_owed is None
         if self._make_scheduler and not (is_same_schedule and self.schedulers):
             rates = [_copied(group["lr"]) for group in self._groups()]
+            earlier_length = self._scheduled_steps
             self._schedule(self._make_scheduler, total_steps)
             self.end_epoch(epochs_made)
+            before, now = float(rates[0]), float(self._groups()[0]["lr"])
+            if earlier_length not in (None, total_steps) and now > before:
+                logger.info(
+                    f"The learning rate rises from {before:.3g} to {now:.3g}, because the schedule "
+                    f"now spans {total_steps} steps, not {earlier_length}. Scores may get worse "
+                    "until it falls again"
+                )
             if is_same_schedule:  # a hook may have changed them too
                 for group, rate in zip(self._groups(), rates, strict=True):
                     group["lr"] = rate
