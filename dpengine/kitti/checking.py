@@ -9,7 +9,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from dpengine.errors import UsageError
-from dpengine.kitti.folders import Scan, official_sizes, shared_scans
+from dpengine.kitti.folders import Scan, file_identity, official_sizes
 from dpengine.kitti.inventory import Inventory, SplitFiles
 from dpengine.kitti.names import Name, and_more, listed, natural_order, shown
 from dpengine.kitti.sequence_files import LABELS, SCANS, Key
@@ -98,15 +98,18 @@ def _list(inventory: Inventory, label_map: LabelMap, report: FolderReport) -> li
         raise _nothing_found(inventory, label_map, report)
     report.table.sort(key=lambda row: natural_order(row[0]))
     # Further splits, such as trainval, overlap on purpose.
+    by_file = {name: {file_identity(scan): scan for scan in splits[name]} for name in SPLITS}
     for first, second in combinations(SPLITS, 2):
-        if shared := shared_scans(splits[first], splits[second]):
+        if shared := [scan for file, scan in by_file[second].items() if file in by_file[first]]:
             report.doubtful.append(
                 f"The {first} and {second} splits overlap: both have "
                 f"{and_more(shared[0].points, len(shared))}."
             )
     for note in inventory.unused():
         report.doubtful.append(f"{_sentence(note)} A --label-map can set the splits.")
-    return list({scan: None for scans in splits.values() for scan in scans})
+    return list(
+        {(str(x.points), str(x.labels)): x for own in splits.values() for x in own}.values()
+    )
 
 
 def _list_split(inventory: Inventory, split: str, report: FolderReport) -> list[Scan]:

@@ -95,19 +95,20 @@ def find_split(
     require_listed(found.absent_labels, "--labels, or else to --data")
     if not found.scans:
         raise lacking(inventory.scans, name, found)
-    paired = [key for key in found.scans if labels is None or key in found.labels]
+    scans = (Scan(key[0], path, found.labels.get(key)) for key, path in found.scans.items())
+    paired = [scan for scan in scans if scan.labels or labels is None]
     if inventory.labels and not paired:
         raise lacking(inventory.labels, name, found)
-    sequences = {sequence for sequence, _ in paired}
+    sequences = {scan.sequence for scan in paired}
     sizes = [official_sizes(inventory, part) for part in inventory.parts(name)]
     return Split(
         name,
-        [Scan(key[0], found.scans[key], found.labels.get(key)) for key in paired],
+        paired,
         inventory.scans.is_synthetic,
         missing_sequences=[each for each in found.sequences if each not in sequences],
         official_size=sum(sum(own.values()) for own in sizes) if all(sizes) else None,
         unlabelled=len(found.scans) - len(paired),
-        unpaired=len(found.labels.keys() - found.scans.keys()),
+        unpaired=len(found.labels) - len(paired) if found.labels else 0,
         origin=found.origin(sequences),
         notes=(*found.notes, *inventory.unused()),
     )
@@ -154,12 +155,21 @@ def find_prediction(predictions: PathLike, scan: Scan) -> Path:
 
 def shared_scans(first: Iterable[Scan], second: Iterable[Scan]) -> list[Scan]:
     """The scans of `second` whose file is in `first` too, under any name or through a link."""
-    files = set(map(_identity, first))
-    return [scan for scan in second if _identity(scan) in files]
+    files = set(map(file_identity, first))
+    return [scan for scan in second if file_identity(scan) in files]
 
 
 def sequences_of(split: str, label_map: LabelMap) -> tuple[Name | None, ...]:
     return label_map.sequences(split) or (None,)
+
+
+def file_identity(scan: Scan) -> object:
+    """It is equal for all the paths that lead to a scan's file."""
+    try:
+        status = scan.points.stat()
+    except OSError:
+        return scan.points
+    return (status.st_dev, status.st_ino) if status.st_ino else scan.points
 
 
 def official_sizes(inventory: Inventory, split: str) -> dict[Name, int]:
@@ -247,11 +257,3 @@ def _match(scans: dict[Key, Path], parts: tuple[str, ...]) -> Key | None:
 
 def _frame(name: str) -> Name:
     return name_of(name[: -len(SCANS.suffix)] if name.lower().endswith(SCANS.suffix) else name)
-
-
-def _identity(scan: Scan) -> object:
-    try:
-        status = scan.points.stat()
-    except OSError:
-        return scan.points
-    return (status.st_dev, status.st_ino) if status.st_ino else scan.points

@@ -103,8 +103,9 @@ class Inventory:
             if tree:
                 files, notes = tree.files(new)
                 found.notes += notes
-                for key, path in files.items():
-                    _add(known, key, path)
+                for key in known.keys() & files.keys():  # a list has given these already
+                    _add(known, key, files.pop(key))
+                known.update(files)
 
     def add_list(self, found: SplitFiles, path: Path) -> None:
         found.lists.append(path)

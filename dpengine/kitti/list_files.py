@@ -10,8 +10,8 @@ MAX_LIST_BYTES = 50_000_000
 """About 500,000 lines with paths as long as RELLIS-3D's."""
 
 _PADDING = " \t\u00a0\ufeff,;\"'\u2018\u2019\u201c\u201d"
-# Only the scan's suffix can tell a separator from a space or a comma inside a path.
-_SEPARATOR = re.compile(rf"(?<=\.bin)[{_PADDING}]+", re.IGNORECASE)
+# Only a suffix can tell a separator from a space or a comma inside a path.
+_SEPARATOR = re.compile(rf"(?:(?<=\.bin)|(?<=\.label))[{_PADDING}]+", re.IGNORECASE)
 _PATH = re.compile(r"/|\.bin|\.label", re.IGNORECASE)
 
 
@@ -30,6 +30,8 @@ class ScanList(NamedTuple):
 def read_list(path: Path) -> ScanList:
     """The lines of a list file, with forward slashes in their paths.
 
+    Columns after the paths, such as a scan's weather, are passed over unless they hold a path.
+
     Raises:
         UsageError: The file is absent, too large or not UTF-8, or a line names no scan.
     """
@@ -39,21 +41,19 @@ def read_list(path: Path) -> ScanList:
         text = typed.strip(_PADDING).replace("\\", "/")
         if not text or text.startswith("#"):
             continue
-        scan, *rest = _SEPARATOR.split(text)
-        labels = " ".join(rest)
-        if not lines and not _PATH.search(text):
+        fields = [field for field in _SEPARATOR.split(text) if _PATH.search(field)]
+        scans, labels = (
+            [x for x in fields if x.lower().endswith(end)] for end in (".bin", ".label")
+        )
+        if not lines and not fields:
             headings[number] = text
-        elif scan.lower().endswith(".bin") and (not rest or _is_label_file(rest)):
-            lines.append(Line(number, scan, labels or None))
+        elif len(scans) == 1 and len(labels) == len(fields) - 1 <= 1:
+            lines.append(Line(number, scans[0], labels[0] if labels else None))
         else:
             raise _bad_line(path, number, typed)
     if headings and not lines:
         raise _bad_line(path, *min(headings.items()))
     return ScanList(lines, list(headings.values()))
-
-
-def _is_label_file(fields: list[str]) -> bool:
-    return len(fields) == 1 and fields[0].lower().endswith(".label")
 
 
 def _text(path: Path) -> str:

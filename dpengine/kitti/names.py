@@ -1,7 +1,7 @@
 """The names of sequences and scans: which of them pair, their order, and how they are printed."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from decimal import Decimal
 
 Name = int | str
@@ -30,8 +30,13 @@ def natural_order(name: Name) -> tuple[object, ...]:
     return tuple(Decimal(part) if n % 2 else part for n, part in enumerate(parts)), name
 
 
+def in_order(names: Collection[Name]) -> list[Name]:
+    are_numbers = all(isinstance(name, int) for name in names)  # which sort many times faster
+    return sorted(names) if are_numbers else sorted(names, key=natural_order)
+
+
 def listed(sequences: Iterable[Name]) -> str:
-    names = [shown(name) for name in sorted(sequences, key=natural_order)]
+    names = [shown(name) for name in in_order(set(sequences))]
     more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
     return f"sequence{'s' * (len(names) > 1)} {', '.join(names[:_MOST_LISTED])}{more}"
 
@@ -46,7 +51,7 @@ def is_system_file(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
-def original_of(name: Name) -> Name | None:
+def original_of(name: str) -> Name | None:
     """The original's name, if this is what a file manager calls a copy, such as "000012 (1)"."""
-    match = _COPY.fullmatch(name) if isinstance(name, str) else None
+    match = _COPY.fullmatch(name)
     return name_of(match[1]) if match else None

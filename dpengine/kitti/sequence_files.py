@@ -11,10 +11,10 @@ from dpengine.errors import UsageError
 from dpengine.kitti.names import (
     Name,
     and_more,
+    in_order,
     is_system_file,
     listed,
     name_of,
-    natural_order,
     original_of,
     shown,
 )
@@ -92,7 +92,7 @@ class SequenceFiles:
         for sequence in sequences:
             frames = frames_in(self.folder(sequence) / subfolder, self.kind.suffix)
             for frame, path in frames.items():
-                if original_of(frame) in frames:
+                if isinstance(frame, str) and original_of(frame) in frames:
                     copies.append(path)
                 else:
                     found[sequence, frame] = path
@@ -167,7 +167,7 @@ class SequenceFiles:
             folder, suffix = self.folder(sequence), self.kind.suffix
             found = set(_search(folder, suffix)) if self.kind.flag else set()
             for name in {self.asked, self.kind.subfolder} - found:
-                if any(_has_suffix(entry.name, suffix) for entry in _entries(folder / name)):
+                if names_in(folder / name, suffix):
                     found.add(name)
             self._searched[sequence] = found
         return self._searched[sequence]
@@ -175,7 +175,8 @@ class SequenceFiles:
 
 def names_in(folder: Path, suffix: str) -> list[str]:
     """Of the files with a suffix, in any order."""
-    return [entry.name for entry in _entries(folder) if _has_suffix(entry.name, suffix)]
+    names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 (paths are slow to make)
+    return [name for name in names if name.lower().endswith(suffix) and not is_system_file(name)]
 
 
 def frames_in(folder: Path, suffix: str) -> dict[Name, Path]:
@@ -190,7 +191,7 @@ def _by_name(paths: Iterable[tuple[str, Path]]) -> dict[Name, Path]:
         if twin is not path and not twin.samefile(path):
             same = "number" if text.isdecimal() else "name"
             raise UsageError(f"{twin} and {path} have the same {same}. Remove one.")
-    return {name: found[name] for name in sorted(found, key=natural_order)}
+    return {name: found[name] for name in in_order(found)}
 
 
 def _is_sequence(entry: os.DirEntry[str]) -> bool:
@@ -211,17 +212,13 @@ def _search(folder: Path, suffix: str | tuple[str, ...], inner: str = ".") -> It
     """The subfolders that hold files with a suffix, down to the depth of velodyne_points/data."""
     with suppress(PermissionError):
         entries = list(islice(_entries(folder / inner), _ENTRIES_TO_SEARCH))
-        if any(_has_suffix(entry.name, suffix) for entry in entries):
+        if any(entry.name.lower().endswith(suffix) for entry in entries):
             yield inner
         names = [] if "/" in inner else [entry.name for entry in entries if entry.is_dir()]
         for name in sorted(names)[:_SUBFOLDERS_TO_SEARCH]:
             # These hold .bin and .label files too, which are neither scans nor the truth.
             if not any(word in name.lower() for word in ("voxel", "pred")):
                 yield from _search(folder, suffix, Path(inner, name).as_posix())
-
-
-def _has_suffix(name: str, suffix: str | tuple[str, ...]) -> bool:
-    return name.lower().endswith(suffix)
 
 
 def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:

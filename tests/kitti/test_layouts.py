@@ -179,6 +179,7 @@ def test_scribbles_train_and_full_labels_validate():
         "\ufeff{a}\t{b}\r\n\r\n{c}\t{d}",
         "{a},{b},\r,,\r{c}, {d}\r",
         "scan;labels\n\"{a}\";\"{b}\"\n# a remark\n  '{c}'   '{d}'  \n",
+        "labels,scan,weather\n{b},{a},light rain\n{d},{c},0.5",
         "./{a}\n{c}\n{a}\n",
     ],
 )
