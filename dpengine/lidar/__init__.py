@@ -6,6 +6,7 @@ for each point. `dpengine.kitti` builds on this package.
 
 from dpengine.lidar.classified import score_classes
 from dpengine.lidar.crops import RandomCrops
+from dpengine.lidar.formats import PointCloud, read_cloud, write_cloud
 from dpengine.lidar.label_map import LabelMap
 from dpengine.lidar.steps import prediction_step, scoring_step, training_step
 from dpengine.lidar.tables import score_table
@@ -16,13 +17,16 @@ from dpengine.sparse.voxels import IGNORED
 __all__ = [
     "IGNORED",
     "LabelMap",
+    "PointCloud",
     "RandomCrops",
     "collate",
     "make_sample",
     "predict_cloud",
     "prediction_step",
+    "read_cloud",
     "score_classes",
     "score_table",
     "scoring_step",
     "training_step",
+    "write_cloud",
 ]

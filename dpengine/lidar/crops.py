@@ -15,6 +15,7 @@ from dpengine.sparse.samples import make_sample
 from dpengine.sparse.voxels import IGNORED
 
 _COARSEST_STRIDE = 16  # MinkUNet's
+_LEAST_SHARE = 0.02  # keeps the rarest classes from taking over the loss
 
 
 class RandomCrops(Dataset[dict[str, Tensor]]):
@@ -74,6 +75,17 @@ class RandomCrops(Dataset[dict[str, Tensor]]):
         # Or the grid would always have a corner on the centre, which is most often on the ground.
         turned += np.multiply(shift, _COARSEST_STRIDE * self._voxel_size)
         return make_sample(turned, cloud.features[rows], self._voxel_size, cloud.classes[rows])
+
+    def class_weights(self, classes: int, balance: float = 0.5) -> Tensor:
+        """Weights for `training_step` that favour the rare classes.
+
+        Args:
+            classes: The number of classes, of which the clouds may lack some.
+            balance: Each class's share of the points is raised to the power of minus this.
+        """
+        labels = np.concatenate([cloud.classes[cloud.labelled] for cloud in self._clouds])
+        counts = np.bincount(checked_classes(labels, "The clouds", classes), minlength=classes)
+        return torch.from_numpy((counts / len(labels) + _LEAST_SHARE) ** -balance).float()
 
 
 class _SortedCloud:

@@ -73,6 +73,14 @@ def test_a_resumed_run_gets_the_crops_of_an_unbroken_one():
 XYZ = np.zeros((2, 3))
 
 
+def test_rare_classes_weigh_more():
+    clouds = [numbered(XYZ, classes) for classes in ([0, 0], [lidar.IGNORED, 0], [1, -100])]
+    crops = lidar.RandomCrops(clouds, 1, 1)
+    assert crops.class_weights(3, 1).tolist() == pytest.approx([1 / 0.77, 1 / 0.27, 1 / 0.02])
+    with pytest.raises(dp.UsageError, match="hold 1, which is neither"):
+        crops.class_weights(1)
+
+
 @pytest.mark.parametrize(
     ("clouds", "radius", "message"),
     [
