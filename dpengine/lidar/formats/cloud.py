@@ -51,7 +51,7 @@ class FieldSummary:
 class PointCloud:
     """The points of a file, in the file's order. Make one with `read_cloud`.
 
-    It holds at most 32 bytes for each point. The other fields stay in the file.
+    Only the attributes below are held in memory. The other fields stay in the file.
 
     Attributes:
         path: The file.

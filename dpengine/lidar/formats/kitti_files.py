@@ -9,8 +9,8 @@ from dpengine.errors import UsageError
 from dpengine.lidar import files
 from dpengine.lidar.formats.fields import AXES
 from dpengine.lidar.formats.labelled import LabelledCloud
-from dpengine.lidar.formats.rows import binary_chunks, slices
-from dpengine.lidar.formats.source import Columns, Source
+from dpengine.lidar.formats.rows import slices
+from dpengine.lidar.formats.source import MAX_POINTS, Columns, Source
 from dpengine.lidar.output import open_output
 
 
@@ -19,14 +19,20 @@ class BinSource(Source):
 
     def __init__(self, path: Path, columns: int | None) -> None:
         super().__init__(path)
-        self.set_count(len(files.read_points(path, columns)))
-        width = self.size // 4 // self.count
-        names = [*AXES, "intensity", *(f"column_{number}" for number in range(5, width + 1))]
-        self._dtype = np.dtype([(name, "<f4") for name in names[:width]])
+        self._points = files.read_points(path, columns, max_points=MAX_POINTS)
+        self.set_count(len(self._points))
+        self._width = self.size // self._points.itemsize // self.count
 
     def chunks(self) -> Iterator[Columns]:
+        further = (f"column_{number}" for number in range(5, self._width + 1))
+        names = [*AXES, "intensity", *further][: self._width]
+        row_bytes = self._width * self._points.itemsize
         with self.open() as file:
-            yield from binary_chunks(file, self._dtype, self.count)
+            for rows in slices(self.count, row_bytes):
+                points = self._points[rows]  # in which rows without a return have one form
+                stored = np.frombuffer(file.read(len(points) * row_bytes), "<f4")
+                columns = [*points.T, *stored.reshape(-1, self._width).T[4:]]
+                yield dict(zip(names, columns, strict=False))
 
 
 def write_label(path: Path, cloud: LabelledCloud) -> None:

@@ -14,6 +14,7 @@ from dpengine.lidar.formats.source import wrong_count
 
 _VLR_BYTES, _EVLR_BYTES = 54, 60  # the headers of a variable-length record and of an extended one
 _UNCHUNKED, _LAYERED = 1, 3  # kinds of LAZ compressor
+_MAX_CHUNK_POINTS = 2**20  # the usual chunk has 50,000
 _LAYERS = {6: 9, 7: 10, 8: 11, 9: 10, 10: 12}  # by point format, and one more for each extra byte
 
 
@@ -24,8 +25,10 @@ def check_records(file: BinaryIO, size: int) -> None:
     points_start, count = _unpack(file, 96, "<II")
     if not count * _VLR_BYTES <= points_start <= size:
         raise ValueError("its header is longer than the file")
-    (minor_version,) = _unpack(file, 25, "B")
-    if minor_version >= 4:
+    major, minor = _unpack(file, 24, "2B")
+    if major != 1 or minor > 5:
+        raise ValueError(f"its version, {major}.{minor}, is not one from 1.0 to 1.5")
+    if minor >= 4:
         position, count = _unpack(file, 235, "<QI")
         for _ in range(count):
             if position < points_start or not any(_unpack(file, position + 2, "16B")):
@@ -39,15 +42,25 @@ def check_uncompressed(file: BinaryIO, header: Any, size: int) -> None:
     ends = [size, header.start_of_first_evlr if header.number_of_evlrs else size]
     if header.global_encoding.waveform_data_packets_internal:
         ends.append(header.start_of_waveform_data_packet_record or size)
-    check_binary(file, header.point_count, header.point_format.size, min(ends), is_last=True)
+    check_binary(file, header.point_count, header.point_format.size, min(ends))
+
+
+def has_small_chunks(header: Any, lazrs: Any) -> bool:
+    """Whether a LAZ file may be read in parallel, which allocates whole chunks at once."""
+    settings = _settings(header)
+    vlr = lazrs.LazVlr(settings)
+    if settings[0] == _UNCHUNKED:
+        return False
+    return bool(vlr.uses_variable_size_chunks() or vlr.chunk_size() <= _MAX_CHUNK_POINTS)
 
 
 def check_compressed(file: BinaryIO, header: Any, size: int, lazrs: Any) -> None:
     """A LAZ file's points are compressed in chunks, and a table after them lists their sizes."""
-    settings = header.vlrs[header.vlrs.index("LasZipVlr")].record_data
+    settings, point_format = _settings(header), header.point_format
     vlr, count, start = lazrs.LazVlr(settings), header.point_count, header.offset_to_point_data
-    if vlr.item_size() != header.point_format.size:
-        raise ValueError("its header and its compressor disagree on the size of a point")
+    expected = lazrs.LazVlr.new_for_compression(point_format.id, point_format.num_extra_bytes)
+    if _items(settings) != _items(expected.record_data()):
+        raise ValueError("its header and its compressor disagree on the fields of a point")
     if settings[0] == _UNCHUNKED:
         return
     (table_start,) = _unpack(file, start, "<q")
@@ -69,16 +82,22 @@ def check_compressed(file: BinaryIO, header: Any, size: int, lazrs: Any) -> None
         chunks = math.ceil(count / vlr.chunk_size())
         if chunks != len(table):
             raise wrong_count(count, "more" if chunks < len(table) else "fewer")
-        # If those points can be read without the chunk's last bytes, it holds further ones.
+        last = (count - 1) % vlr.chunk_size() + 1
         file.seek(start + 8 + sum(length for _, length in table[:-1]))
-        data, last = file.read(max(table[-1][1] - 8, 0)), (count - 1) % vlr.chunk_size() + 1
-        with suppress(lazrs.LazrsError):
-            points = bytearray(last * vlr.item_size())
-            lazrs.decompress_points_with_chunk_table(data, settings, points, [(last, len(data))])
-            raise wrong_count(count, "more")
+        if last <= _MAX_CHUNK_POINTS:
+            _check_last_chunk(file.read(table[-1][1]), last, header, lazrs)
         return
     if found != count:
         raise wrong_count(count, found)
+
+
+def _check_last_chunk(data: bytes, count: int, header: Any, lazrs: Any) -> None:
+    """If its points can be read without its last bytes, it holds further ones."""
+    data, points = data[:-8], bytearray(count * header.point_format.size)
+    with suppress(lazrs.LazrsError):
+        table = [(count, len(data))]
+        lazrs.decompress_points_with_chunk_table(data, _settings(header), points, table)
+        raise wrong_count(header.point_count, "more")
 
 
 def _count_layered(file: BinaryIO, header: Any, lengths: list[int]) -> int:
@@ -91,6 +110,17 @@ def _count_layered(file: BinaryIO, header: Any, lengths: list[int]) -> int:
             raise ValueError("a chunk of its points is wrong")
         position, found = position + length, found + points
     return found
+
+
+def _settings(header: Any) -> bytes:
+    return bytes(header.vlrs[header.vlrs.index("LasZipVlr")].record_data)
+
+
+def _items(settings: bytes) -> list[tuple[int, ...]]:
+    """The type and the size of each part of a point, as the compressor's settings list them."""
+    return [item[:2] for item in struct.iter_unpack("<3H", settings[34:])] + [
+        tuple(settings[32:34])
+    ]
 
 
 def _unpack(file: BinaryIO, position: int, layout: str) -> tuple[int, ...]:

@@ -24,8 +24,12 @@ class LasSource(Source):
             if not np.isfinite([header.scales, header.offsets]).all() or not header.scales.all():
                 raise ValueError("its header has no valid scales and offsets")
             file.seek(header.offset_to_point_data)
+            self._backend = self._laspy.LazBackend.Lazrs
             if header.are_points_compressed:
-                las_checks.check_compressed(file, header, self.size, library("lazrs", path))
+                lazrs = library("lazrs", path)
+                las_checks.check_compressed(file, header, self.size, lazrs)
+                if las_checks.has_small_chunks(header, lazrs):
+                    self._backend = self._laspy.LazBackend.LazrsParallel
             else:
                 las_checks.check_uncompressed(file, header, self.size)
         if any(each.user_id == "LASF_Projection" for each in [*header.vlrs, *(header.evlrs or ())]):
@@ -35,7 +39,8 @@ class LasSource(Source):
 
     def records(self) -> Iterator[Any]:
         """Chunks of points as laspy has them, with integer coordinates."""
-        with self.open() as file, self._laspy.open(file, closefd=False, read_evlrs=False) as reader:
+        with self.open() as file:
+            reader = self._laspy.LasReader(file, laz_backend=self._backend, read_evlrs=False)
             for rows in slices(self.count, self.header.point_format.size):
                 yield reader.read_points(rows.stop - rows.start)
 

@@ -63,8 +63,9 @@ class _FromLas:
         number = _WITH_LARGE_CLASSES.get(old.id, old.id) if cloud.largest_id > 31 else old.id
         new = laspy.PointFormat(_WITH_COLORS.get(number, number) if cloud.colors else number)
         new.dimensions += [x for x in old.extra_dimensions if x.name not in cloud.own_labels]
-        least = laspy.point.dims.preferred_file_version_for_point_format(new.id)
-        version = max(header.version, laspy.header.Version.from_str(least))
+        versions = laspy.point.dims.VERSION_TO_POINT_FMT
+        least = min(version for version, formats in versions.items() if new.id in formats)
+        version = laspy.header.Version.from_str(max(str(header.version), least))
         header.set_version_and_point_format(version, new)
         added = {new: cloud.summaries[old].dtype for old, new in self._originals.items()}
         _add_fields(laspy, path, header, cloud, added, described_by=source.header)

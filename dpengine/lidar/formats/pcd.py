@@ -40,7 +40,7 @@ class PcdSource(Source):
             if header.data == "ascii":
                 rows.check_text(file, self.count)
             elif header.data == "binary":
-                rows.check_binary(file, self.count, self._dtype.itemsize, self.size, is_last=True)
+                rows.check_binary(file, self.count, self._dtype.itemsize, self.size)
             else:
                 self._read_sizes(file)
 

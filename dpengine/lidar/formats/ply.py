@@ -10,7 +10,7 @@ import numpy as np
 from dpengine.lidar.formats import rows
 from dpengine.lidar.formats.fields import flatten
 from dpengine.lidar.formats.labelled import LabelledCloud
-from dpengine.lidar.formats.source import Columns, Source, library, wrong_count
+from dpengine.lidar.formats.source import Columns, Source, library
 from dpengine.lidar.output import open_output
 from dpengine.log import warn
 
@@ -63,12 +63,36 @@ class PlySource(Source):
             raise ValueError("its header has an element with a negative count or no properties")
         if self.header.text:
             rows.check_text(file, self.count, sum(each.count for each in others))
-            return
-        end = self.size - sum(each.count * _least_bytes(each) for each in others)
-        is_exact = not any(map(_has_lists, [vertex, *others]))
-        if others and end - self._start < self.count * _least_bytes(vertex):
-            raise wrong_count(self.count, "too few bytes for them and its other elements")
-        rows.check_binary(file, self.count, _least_bytes(vertex), end, is_last=is_exact)
+        elif not others and not _has_lists(vertex):
+            rows.check_binary(file, self.count, vertex.dtype().itemsize, self.size)
+        elif not any(self._ends_with_file(file, is_uniform) for is_uniform in (True, False)):
+            raise ValueError("the counts in its header don't match its size")
+
+    def _ends_with_file(self, file: Any, is_uniform: bool) -> bool:
+        """Whether the elements fill the file. It is quick if all lists are like the first row's."""
+        position = self._start
+        for element in (each for each in self.header if each.count):
+            repeats = element.count if is_uniform or not _has_lists(element) else 1
+            for _ in range(element.count // repeats):
+                position += repeats * self._row_bytes(file, element, position)
+                if position > self.size:
+                    return False
+        file.seek(position)
+        return self.size - position <= 2 and not file.read().strip()  # a last line end may follow
+
+    def _row_bytes(self, file: Any, element: Any, position: int) -> int:
+        size = 0
+        for each in element.properties:
+            length = 1
+            if hasattr(each, "len_dtype"):
+                file.seek(min(position + size, self.size))
+                stored = file.read(np.dtype(each.len_dtype).itemsize)
+                length = int.from_bytes(
+                    stored, "big" if self.header.byte_order == ">" else "little"
+                )
+                size += np.dtype(each.len_dtype).itemsize
+            size += length * np.dtype(each.val_dtype).itemsize
+        return size
 
 
 def write_ply(path: Path, cloud: LabelledCloud) -> None:
@@ -98,9 +122,3 @@ def write_ply(path: Path, cloud: LabelledCloud) -> None:
 
 def _has_lists(element: Any) -> bool:
     return bool(element.dtype().hasobject)
-
-
-def _least_bytes(element: Any) -> int:
-    """Of one row, if all of its lists are empty."""
-    types = (getattr(each, "len_dtype", each.val_dtype) for each in element.properties)
-    return sum(np.dtype(each).itemsize for each in types)

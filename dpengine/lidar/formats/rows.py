@@ -27,13 +27,13 @@ def read_header(file: BinaryIO, last: str) -> list[str]:
     raise ValueError(f"it has no header that ends with {last}")
 
 
-def check_binary(file: BinaryIO, count: int, row_bytes: int, end: int, is_last: bool) -> None:
-    """Refuse rows that don't fit before `end`, or that stop short of it if nothing else follows."""
+def check_binary(file: BinaryIO, count: int, row_bytes: int, end: int) -> None:
+    """Refuse rows that don't fit before `end`, or that stop short of it."""
     start = file.tell()
     found = max(end - start, 0) // row_bytes
     if found < count:
         raise wrong_count(count, found)
-    if found > count and is_last:
+    if found > count:
         file.seek(start + count * row_bytes)
         # PCL pads its files with up to a memory page of zeros.
         rest = end - file.tell()
