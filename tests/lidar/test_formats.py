@@ -378,6 +378,14 @@ def test_a_huge_size_in_a_laz_file_is_refused_before_it_is_used(tmp_path, place)
         read_cloud("a.laz")
 
 
+def test_a_laz_file_whose_points_lie_far_outside_its_bounds_is_refused(tmp_path):
+    data = bytearray((tmp_path / save("a.laz")).read_bytes())
+    struct.pack_into("<6d", data, 179, *[0.1, 0] * 3)
+    (tmp_path / "a.laz").write_bytes(data)
+    with pytest.raises(UsageError, match=r"damaged.*apart"):
+        read_cloud("a.laz")
+
+
 def test_a_laz_file_may_be_one_huge_chunk(tmp_path):
     data = (tmp_path / save("a.laz")).read_bytes()
     usual, huge = struct.pack("<I", 50_000), struct.pack("<I", 4_000_000_000)

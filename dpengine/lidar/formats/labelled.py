@@ -96,7 +96,7 @@ class LabelledCloud:
         high = max(self.summaries[name].high for name in self.own_colors)
         # Floats usually reach 1, and LAS's 16-bit fields often hold 8-bit values.
         full = 1 if colors.dtype.kind == "f" and high <= 1 else 255 if high <= 255 else 65535
-        return np.rint(np.nan_to_num(colors).clip(0, None) * (255 / full)).clip(0, 255).astype("u1")
+        return np.asarray(np.rint(np.nan_to_num(colors) * (255 / full)).clip(0, 255), np.uint8)
 
 
 def _check_classes(cloud: PointCloud, classes: NDArray[np.int64], count: int) -> None:

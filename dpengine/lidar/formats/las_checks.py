@@ -9,12 +9,16 @@ import struct
 from contextlib import suppress
 from typing import Any, BinaryIO
 
+import numpy as np
+
+from dpengine.lidar.formats.fields import AXES
 from dpengine.lidar.formats.rows import check_binary
 from dpengine.lidar.formats.source import wrong_count
 
 _VLR_BYTES, _EVLR_BYTES = 54, 60  # the headers of a variable-length record and of an extended one
 _UNCHUNKED, _LAYERED = 1, 3  # kinds of LAZ compressor
 _MAX_CHUNK_POINTS = 2**20  # the usual chunk has 50,000
+_MAX_SPREAD = 100  # times the size that the header states
 _LAYERS = {6: 9, 7: 10, 8: 11, 9: 10, 10: 12}  # by point format, and one more for each extra byte
 
 
@@ -89,6 +93,14 @@ def check_compressed(file: BinaryIO, header: Any, size: int, lazrs: Any) -> None
         return
     if found != count:
         raise wrong_count(count, found)
+
+
+def check_spread(record: Any, header: Any) -> None:
+    """LAZ has no checksum, but damaged bytes often decompress to points all over the map."""
+    stated = np.max(header.maxs - header.mins)  # some programs leave it zero or a little wrong
+    spread = max(np.ptp(np.asarray(record[axis])) for axis in AXES)
+    if 0 < stated * _MAX_SPREAD < spread:
+        raise ValueError(f"its points lie {spread:.3g} apart, but its header says {stated:.3g}")
 
 
 def _check_last_chunk(data: bytes, count: int, header: Any, lazrs: Any) -> None:

@@ -42,7 +42,10 @@ class LasSource(Source):
         with self.open() as file:
             reader = self._laspy.LasReader(file, laz_backend=self._backend, read_evlrs=False)
             for rows in slices(self.count, self.header.point_format.size):
-                yield reader.read_points(rows.stop - rows.start)
+                record = reader.read_points(rows.stop - rows.start)
+                if self.header.are_points_compressed:
+                    las_checks.check_spread(record, self.header)
+                yield record
 
     def chunks(self) -> Iterator[Columns]:
         names = [*AXES, *list(self.header.point_format.dimension_names)[len(AXES) :]]

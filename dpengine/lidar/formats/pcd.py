@@ -1,7 +1,7 @@
 """PCD files, the format of the Point Cloud Library (PCL), through pypcd4."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +45,9 @@ class PcdSource(Source):
                 self._read_sizes(file)
 
     def chunks(self) -> Iterator[Columns]:
-        readers = {"ascii": rows.text_chunks, "binary": rows.binary_chunks}
-        read = readers.get(self.header.data.value, self._compressed_chunks)
+        read: Callable[[Any, np.dtype[Any], int], Iterator[Columns]] = self._compressed_chunks
+        if self.header.data in ("ascii", "binary"):
+            read = rows.text_chunks if self.header.data == "ascii" else rows.binary_chunks
         with self.open() as file:
             file.seek(self._start)
             for columns in read(file, self._dtype, self.count):

@@ -50,7 +50,7 @@ class PlySource(Source):
         for name, values in list(columns.items()):
             if values.dtype == object:
                 if len({len(each) for each in values}) == 1 and len(values[0]):
-                    columns[name] = np.stack(values)
+                    columns[name] = np.stack(list(values))
                 else:
                     del columns[name]
                     self.left_out = tuple(dict.fromkeys([*self.left_out, f"the lists `{name}`"]))
