@@ -159,10 +159,6 @@ def shared_scans(first: Iterable[Scan], second: Iterable[Scan]) -> list[Scan]:
     return [scan for scan in second if file_identity(scan) in files]
 
 
-def sequences_of(split: str, label_map: LabelMap) -> tuple[Name | None, ...]:
-    return label_map.sequences(split) or (None,)
-
-
 def file_identity(scan: Scan) -> object:
     """It is equal for all the paths that lead to a scan's file."""
     try:

@@ -18,8 +18,8 @@ from dpengine.kitti.sequence_files import (
     Key,
     PathLike,
     SequenceFiles,
+    files_in,
     frames_in,
-    names_in,
 )
 from dpengine.lidar.label_map import LabelMap, is_list_file
 from dpengine.log import plural
@@ -135,8 +135,8 @@ class Inventory:
         unlisted = []
         for folder, names in self._listed.items():
             if self._sequence_of[folder] not in self._whole:
-                beside = set(names_in(self.scans.given / folder, SCANS.suffix)) - names
-                unlisted += [f"{self.scans.given / folder}{os.sep}{name}" for name in beside]
+                beside = files_in(self.scans.given / folder, SCANS.suffix)
+                unlisted += [str(path) for _, path in beside if path.name not in names]
         used = self._whole.union(map(self._usual_sequence, self._listed))
         notes = []
         if sequences := self.scans.sequences.keys() - used:

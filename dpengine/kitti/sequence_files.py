@@ -167,21 +167,22 @@ class SequenceFiles:
             folder, suffix = self.folder(sequence), self.kind.suffix
             found = set(_search(folder, suffix)) if self.kind.flag else set()
             for name in {self.asked, self.kind.subfolder} - found:
-                if names_in(folder / name, suffix):
+                if any(files_in(folder / name, suffix)):
                     found.add(name)
             self._searched[sequence] = found
         return self._searched[sequence]
 
 
-def names_in(folder: Path, suffix: str) -> list[str]:
-    """Of the files with a suffix, in any order."""
-    names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 (paths are slow to make)
-    return [name for name in names if name.lower().endswith(suffix) and not is_system_file(name)]
+def files_in(folder: Path, suffix: str) -> Iterator[tuple[str, Path]]:
+    """The stem and the path of each file with a suffix, in any order."""
+    for path in folder.iterdir() if folder.is_dir() else ():
+        if (name := path.name).lower().endswith(suffix) and not is_system_file(name):
+            yield name[: -len(suffix)], path
 
 
 def frames_in(folder: Path, suffix: str) -> dict[Name, Path]:
     """The files with a suffix, by name and in order."""
-    return _by_name((name[: -len(suffix)], folder / name) for name in names_in(folder, suffix))
+    return _by_name(files_in(folder, suffix))
 
 
 def _by_name(paths: Iterable[tuple[str, Path]]) -> dict[Name, Path]:
