@@ -13,7 +13,7 @@ from dpengine import kitti
 from dpengine.kitti.checking import examine
 from dpengine.kitti.folders import find_prediction, find_scan, find_split, shared_scans
 from dpengine.kitti.list_files import MAX_LIST_BYTES
-from dpengine.kitti.predictions import folder_writer, score_files
+from dpengine.kitti.predictions import score_files
 
 DATA, DRIVE = Path("data"), "2013_05_28_drive_0000_sync"
 CAR, ROAD = 10, 40
@@ -57,7 +57,9 @@ def check(label_map, **options):
 def accuracy(name, label_map, predict=lambda scan: TRUTH, **options):
     """Writes a split's predictions, and scores them."""
     for scan in find_split(DATA, name, None, label_map, **options).scans:
-        folder_writer(Path("out"))(scan, predict(scan).tobytes())
+        path = Path("out", scan.prediction_name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        predict(scan).tofile(path)
     return float(score_files(DATA, None, Path("out"), name, label_map, **options)["accuracy"])
 
 
