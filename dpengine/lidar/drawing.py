@@ -93,7 +93,7 @@ def top_view_cards(
         page = Page(CARD_WIDTH, CARD_HEIGHT + 2, CARD_TEXT)  # with a gap for stacking
         heading = f"errors: {_error_rate(view):.1%}" if title == "errors" else title
         page.write(left, 14, heading, size=26)
-        page.write(left, 40, f"{2 * radius:g} m across")
+        page.write(left, 40, f"width: {2 * radius:g} m")
 
         kinds, counts = np.unique(view.kinds, return_counts=True)
         kinds = kinds[(-counts).argsort(kind="stable")]
