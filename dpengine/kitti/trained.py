@@ -58,7 +58,8 @@ class TrainedModel:
 
     def predict_scan(self, points: Points) -> Classes:
         """From rows as a scan's file holds them."""
-        scaled = points / np.array([1, 1, 1, self._recipe.remission_max], dtype=np.float32)
+        scaled = points.copy()
+        scaled[:, 3] /= self._recipe.remission_max
         (classes,) = self._engine.predict([self._views(scaled)], prediction_step)
         return np.asarray(classes.numpy())
 

@@ -57,14 +57,16 @@ def _minkowski_from(backend: str) -> Iterator[None]:
     """Inside, `import MinkowskiEngine` gives the real one only if that is the back end."""
     if backend == "minkowski":
         import_minkowski()
-    if "MinkowskiEngine" in sys.modules:
         yield
         return
+    names = [name for name in sys.modules if name.partition(".")[0] == "MinkowskiEngine"]
+    hidden = {name: sys.modules.pop(name) for name in names}
     minkowski.install()
     try:
         yield
     finally:
         minkowski.uninstall()
+        sys.modules.update(hidden)
 
 
 def _import(name: str) -> Any:

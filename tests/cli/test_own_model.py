@@ -87,6 +87,7 @@ def voxels():
 @pytest.mark.parametrize(
     "backend", ["builtin", pytest.param("minkowski", marks=pytest.mark.minkowski)]
 )
+@pytest.mark.filterwarnings("ignore:torch.sparse.SparseTensor", "ignore:Sparse invariant")  # ME's
 @pytest.mark.parametrize("name", ["Voxels", "Field", "Coarse"])
 def test_models_in_minkowskis_style_give_each_voxel_its_row(module, name, backend, request):
     if backend == "minkowski":
