@@ -13,6 +13,7 @@ import torch
 import dpengine as dp
 from dpengine import kitti
 from dpengine._moved import MOVED
+from tests.lidar.test_drawing import logged_pictures
 from tests.release import RELEASED, programs
 
 
@@ -51,6 +52,12 @@ def test_public_names_and_their_instances(unpack):
     assert instances["history"].steps("train/loss") == [1]
     assert instances["report"].ok
     assert instances["precision"] == dp.Precision("fp16", 128)
+
+
+def test_a_pickled_pictures_hook_draws(unpack):
+    instances = unpack("objects", "objects.pt")["instances"]
+    _, pictures = logged_pictures(instances["data sets"][0], instances["pictures"])
+    assert {"val/top_view", "val/confusion", "val/iou_by_class"} < set(pictures)
 
 
 def test_a_fault_file_replays(unpack):
