@@ -7,7 +7,7 @@ import re
 import textwrap
 
 import dpengine
-from dpengine import hooks, kitti, sparse
+from dpengine import hooks, kitti, lidar, sparse
 from dpengine.cli.kitti_arguments import add_commands
 
 INTRODUCTION = """\
@@ -26,7 +26,7 @@ UNLISTED = re.compile(r"_|on_|(load_)?state_dict|extra_repr|reset_parameters|set
 
 def reference():
     sections = [INTRODUCTION]
-    for module in (dpengine, hooks, sparse, kitti):
+    for module in (dpengine, hooks, sparse, lidar, kitti):
         sections += [f"## {module.__name__}\n", f"{inspect.getdoc(module)}\n"]
         for name in module.__all__:
             if not inspect.ismodule(value := getattr(module, name)):
