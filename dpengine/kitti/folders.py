@@ -11,7 +11,6 @@ from dpengine.kitti.classes import OFFICIAL
 from dpengine.kitti.inventory import Inventory, SplitFiles
 from dpengine.kitti.names import Name, and_more, listed, name_of, shown
 from dpengine.kitti.sequence_files import SCANS, Key, PathLike, SequenceFiles
-from dpengine.kitti.sequence_files import SYNTHETIC_NOTE as SYNTHETIC_NOTE
 from dpengine.lidar.label_map import SPLITS, LabelMap
 from dpengine.log import plural
 

@@ -56,7 +56,13 @@ def submission_writer(
         for sequence in dict.fromkeys(shown(scan.sequence) for scan in split.scans):
             add(f"sequences/{sequence}/")
             add(f"sequences/{sequence}/predictions/")
-        yield lambda scan, contents: add(scan.prediction_name, contents)
+        yield lambda scan, contents: add(_entry_name(scan), contents)
+
+
+def _entry_name(scan: Scan) -> str:
+    """The server knows each frame by six digits, however the user's copy is named."""
+    folder, stem = scan.prediction_name.rpartition("/")[0], scan.points.stem
+    return f"{folder}/{f'{int(stem):06}' if stem.isdecimal() else stem}.label"
 
 
 def _read_description(path: Path) -> bytes:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from dpengine.errors import UsageError
 from dpengine.kitti.classes import CLASSES, OFFICIAL
-from dpengine.kitti.folders import SYNTHETIC_NOTE
+from dpengine.kitti.sequence_files import SYNTHETIC_NOTE
 from dpengine.kitti.street import street
 from dpengine.lidar import simulated_sensor
 from dpengine.sparse.voxels import IGNORED

@@ -1,6 +1,7 @@
 """`--model`, and the workflow of a paper: splits, longer runs and the submission's description."""
 
 import itertools
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -193,7 +194,9 @@ def test_the_start_and_a_rising_learning_rate_are_announced(synthetic_scans, cap
 
 
 def test_a_submissions_description(synthetic_scans, capsys):
-    assert run(*train(synthetic_scans, "--model", "torch.nn:Linear")) == 0
+    data = shutil.copytree(synthetic_scans, Path("data"))
+    (data / "sequences/11/velodyne/000001.bin").rename(data / "sequences/11/velodyne/1.bin")
+    assert run(*train(data, "--model", "torch.nn:Linear")) == 0
     predict = ("predict", "--run-dir", "run", "--overwrite", "--zip", "s.zip")
     assert run(*predict) == 0
     assert "--description" in capsys.readouterr().err
@@ -201,4 +204,5 @@ def test_a_submissions_description(synthetic_scans, capsys):
     assert run(*predict, "--description", "about.txt") == 0
     with zipfile.ZipFile("s.zip") as archive:
         assert archive.read("description.txt").decode() == "name: Réseau\ncode url:\n"
+        assert "sequences/11/predictions/000001.label" in archive.namelist()
     assert "takes a text file" in error(capsys, *predict, "--description", "My method")
