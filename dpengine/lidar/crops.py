@@ -113,4 +113,4 @@ class _SortedCloud:
             along.searchsorted(middle + radius, "right"),
         )
         x, y = (self.positions[start:end, :2] - centre[:2]).T
-        return start + np.flatnonzero(np.hypot(x, y) <= radius)
+        return np.flatnonzero(np.hypot(x, y) <= radius) + int(start)

@@ -8,7 +8,7 @@ from torch import nn
 
 import dpengine as dp
 from dpengine import lidar
-from dpengine.lidar.tiles import _Cores
+from dpengine.lidar.tiles import _Cores, predict_clouds
 from dpengine.sparse import Convolution, SparseTensor
 
 SURVEY = np.array([770_000, 6_280_000, 20.0])
@@ -166,6 +166,16 @@ def test_a_cloud_that_fits_is_one_pass_and_an_empty_one_is_none():
     for count in (0, 3):
         tiles, found = tiles_of(np.full((count, 3), np.nan), max_points=2)
         assert (tiles, found.tolist()) == ([], [-100] * count)
+
+
+def test_several_clouds_share_the_devices_and_keep_their_own_classes():
+    def job(count):
+        return count, uniform(9, 9, 1, count=count), lambda rows: torch.from_numpy(rows + count)
+
+    jobs = map(job, [5, 90, 0, 1, 41])
+    results = predict_clouds(engine_of(), jobs, step=lambda _, x: x, max_points=40)
+    expected = [(count, list(range(count, 2 * count))) for count in (5, 90, 1, 41, 0)]
+    assert [(count, classes.tolist()) for count, classes in results] == expected
 
 
 @pytest.mark.parametrize(
