@@ -11,7 +11,7 @@ from dpengine.kitti.recipe import LAYOUT, PRESETS, SETTINGS
 from dpengine.lidar import drawing, tiles
 from dpengine.lidar.setting_types import number, whole
 
-_OF_A_TRAINED_RUN = (*LAYOUT, "remission_max", "tta")
+_OF_A_TRAINED_RUN = (*LAYOUT, "remission_max", "tta", "backend")
 
 
 def add_commands(parser: ArgumentParser) -> None:

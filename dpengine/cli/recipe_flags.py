@@ -3,6 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from os.path import realpath
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from dpengine.errors import UsageError
 from dpengine.kitti.recipe import FILE_NAME, PRESETS, SETTINGS, Recipe
 from dpengine.lidar.label_map import LabelMap
 from dpengine.lidar.setting_types import SWITCH, SettingType
+from dpengine.log import logger
 from dpengine.training.run_dir import holds_a_run
 
 # The others would not fit the checkpoint, or would make the record untrue of the steps so far.
@@ -49,7 +51,11 @@ def model_and_folder(text: str) -> tuple[str, str]:
     folder = Path.cwd()
     if module.endswith(".py"):
         file = Path(module).expanduser().absolute()
+        if not file.is_file():
+            raise ArgumentTypeError(f"there is no file {module}")
         module, folder = file.stem, file.parent
+        while (folder / "__init__.py").is_file() and folder.name.isidentifier():
+            module, folder = f"{folder.name}.{module}", folder.parent  # for its relative imports
     if not (all(module.split(".")) and all(map(str.isidentifier, factory.split(".")))):
         raise ArgumentTypeError(
             f"expected package.module:factory or path/to/file.py:factory, not {text!r}"
@@ -59,6 +65,10 @@ def model_and_folder(text: str) -> tuple[str, str]:
 
 def recipe_to_train(args: Namespace) -> Recipe:
     asked = _changes(args)
+    if args.model and asked.get("network") == "minkunet-v2":
+        raise UsageError("--model and --network minkunet-v2 each name a network. Leave one out.")
+    if args.model and "plan" in asked:
+        logger.info("--plan is not used, because --model builds the network")
     if args.label_map:
         asked["label_map"] = LabelMap.load(args.label_map)
     if not (args.resume and ((args.run_dir / FILE_NAME).exists() or holds_a_run(args.run_dir))):
@@ -79,7 +89,7 @@ def recipe_of_run(args: Namespace) -> Recipe:
     # The run may have moved to other hardware, so these two are chosen anew.
     anew: dict[str, Any] = {"precision": "auto", "workers": None}
     saved = _saved(args)
-    if args.data and str(args.data.absolute()) != saved.data:
+    if args.data and not (saved.data and args.data.resolve().is_relative_to(realpath(saved.data))):
         anew["columns"] = None
     return replace(saved, **anew | _changes(args))
 

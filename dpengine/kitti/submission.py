@@ -1,5 +1,6 @@
 """Packs predictions as a submission to the SemanticKITTI benchmark."""
 
+import re
 import time
 import warnings
 import zipfile
@@ -37,7 +38,7 @@ def submission_writer(
             stacklevel=3,
         )
     text = _read_description(description) if description else b""
-    if not text:
+    if not re.search(rb"^name:.*\S", text, re.MULTILINE):
         logger.info(
             'The leaderboard will list this method as "Anonymous". To name it, give '
             '--description FILE, a text file with the lines "name: ...", "pdf url: ..." and '

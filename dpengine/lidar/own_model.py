@@ -4,9 +4,7 @@ The steps call `model(features, coordinates)` and expect a row of logits for eac
 any other network to that. Unlike a wrapper, they leave the keys of its state dict as they are.
 """
 
-import importlib
 import inspect
-import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +16,7 @@ from torch import Tensor, nn
 
 from dpengine import minkowski
 from dpengine.errors import UsageError
+from dpengine.lidar.factories import call_factory, import_factory
 from dpengine.sparse import layers
 from dpengine.sparse.grid import round_down
 from dpengine.sparse.minkowski import import_minkowski, sparse_tensor
@@ -27,27 +26,24 @@ from dpengine.sparse.tensor import SparseTensor
 
 MakeInput = Callable[[Tensor, Tensor], Any]
 
+_LOGIT_KEYS = ("logits", "seg_logits", "out")  # the others are Pointcept's and torchvision's
+
 
 def build_model(
     name: str, folders: Sequence[str], channels: int, classes: int, backend: str
 ) -> nn.Module:
     """Call the factory `name`, whose module is installed or lies in one of `folders`."""
-    sys.path += [folder for folder in folders if folder not in sys.path]
     with _minkowski_from(backend):
-        factory = _import(name)
-        try:
-            inspect.signature(factory).bind(channels, classes)
-        except TypeError as error:
-            raise UsageError(
-                f"{name} must take two arguments, the numbers of input features and of classes "
-                f"({error}). Name a function such as `def build(in_channels, out_channels)`."
-            ) from None
-        model = factory(channels, classes)
+        model = call_factory(import_factory(name, folders), name, channels, classes)
     if not isinstance(model, nn.Module):
         raise UsageError(f"{name} must return a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise UsageError(f"{name} returns a TorchScript module. Return the ordinary one.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UsageError(f"{name} returns a model that has no parameter to train.")
     if not isinstance(model, PointVoxelNet):
         if make_input := _input_for(model):
-            model.register_forward_pre_hook(partial(_as_one_input, make_input))
+            model.register_forward_pre_hook(partial(_as_one_input, make_input), prepend=True)
         model.register_forward_hook(partial(_as_logits, classes))
     return model
 
@@ -69,26 +65,9 @@ def _minkowski_from(backend: str) -> Iterator[None]:
         sys.modules.update(hidden)
 
 
-def _import(name: str) -> Any:
-    module_name, _, attribute = name.partition(":")
-    importlib.invalidate_caches()
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise  # an import inside the user's module, whose traceback shows where
-        raise UsageError(
-            f"The module of --model {name} can't be found. Run the command in the folder that "
-            "holds it, install it, or give its file, as --model path/to/file.py:factory."
-        ) from None
-    try:
-        return operator.attrgetter(attribute)(module)
-    except AttributeError:
-        raise UsageError(f"{module.__file__} defines no {attribute}. Correct --model.") from None
-
-
 def _input_for(model: nn.Module) -> MakeInput | None:
     """How to make the one argument of `forward`. None if it takes features and coordinates."""
+    model = getattr(model, "_orig_mod", model)  # torch.compile hides the signature
     first, *others = inspect.signature(model.forward).parameters.values()
     if first.kind is first.VAR_POSITIONAL or any(map(_takes_coordinates, others[:1])):
         return None
@@ -124,20 +103,26 @@ def _as_one_input(make_input: MakeInput, _: nn.Module, inputs: tuple[Any, ...]) 
 
 def _as_logits(classes: int, model: nn.Module, inputs: tuple[Any, ...], output: Any) -> Tensor:
     if isinstance(output, Mapping):
-        output = output.get("logits", output)
+        keys = [*output] if len(output) == 1 else [key for key in _LOGIT_KEYS if key in output]
+        output = output[keys[0]] if keys else output
     elif isinstance(output, tuple | list) and output:
         output = output[0]
     if hasattr(output, "tensor_stride") and type(output).__name__ != "TensorField":
         output = _at_voxels(output, inputs[1] if len(inputs) > 1 else inputs[0].C)
     logits, voxels = getattr(output, "F", output), len(getattr(inputs[0], "F", inputs[0]))
     if not isinstance(logits, Tensor) or logits.shape != (voxels, classes):
-        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"{logits!r:.60}"
         raise UsageError(
             f"{type(model).__name__} must give {classes} logits for each of {voxels} voxels, not "
-            f'{found}. Return a tensor or a sparse tensor: alone, first in a tuple, or as "logits" '
-            "in a dict."
+            f"{_described(logits)}. Return a tensor or a sparse tensor: alone, first in a tuple, "
+            'or as "logits" in a dict.'
         )
     return logits
+
+
+def _described(output: Any) -> str:
+    if isinstance(output, Mapping):
+        return f"a dict of {[*output]}"
+    return f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
 
 
 def _at_voxels(output: Any, coordinates: Tensor) -> Tensor:

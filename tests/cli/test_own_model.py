@@ -10,12 +10,14 @@ import pytest
 import torch
 
 import dpengine as dp
+from dpengine.cli.recipe_flags import model_and_folder
 from dpengine.kitti.recipe import Recipe
 from dpengine.lidar.own_model import build_model
 from tests.kitti_files import error, run, scores
 
 MODELS = """\
 import MinkowskiEngine as ME
+import torch
 from torch import nn
 
 from dpengine import sparse
@@ -54,8 +56,41 @@ def too_few(channels, classes):
     return nn.Linear(channels, 2)
 
 
-def no_arguments():
+def configured(config):
     pass
+
+
+def swapped(num_classes=19, in_channels=6):
+    return nn.Linear(in_channels, num_classes)
+
+
+def with_widths(features, hidden=32, out_channels=96, *, n_classes=19):
+    assert (hidden, out_channels) == (32, 96)
+    return nn.Linear(features, n_classes)
+
+
+def classes_alone(num_classes, **options):
+    return nn.LazyLinear(num_classes)
+
+
+def no_arguments():
+    return nn.Linear(4, 5)
+
+
+def compiled(*numbers):
+    return torch.compile(nn.Linear(*numbers), backend="eager")
+
+
+class Named(nn.Linear):
+    def forward(self, x):
+        return {"features": x, "seg_logits": super().forward(x)}
+
+
+def frozen(channels, classes):
+    return nn.Identity()
+
+
+instance = nn.Linear(6, 19)
 
 
 def no_module(channels, classes):
@@ -121,6 +156,32 @@ def test_other_kinds_of_forward(module):
     torch.testing.assert_close(builtin(features, cells), expected)
 
 
+@pytest.mark.parametrize(
+    "name", ["swapped", "with_widths", "classes_alone", "no_arguments", "compiled", "Named"]
+)
+def test_factories_as_people_write_them(module, name):
+    model = build_model(f"{module}:{name}", [str(Path.cwd())], 4, 5, "builtin")
+    features, cells = voxels()
+    with torch.compiler.set_stance("force_eager"):
+        logits = model(features, cells)
+    assert model.weight.shape == (5, 4)
+    torch.testing.assert_close(logits, features @ model.weight.T + model.bias)
+
+
+def test_the_named_file_is_imported_and_no_namesake(module):
+    package = Path(f"project/{module}")
+    package.mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "layers.py").write_text("from torch.nn import Linear")
+    (package / "net.py").write_text("from .layers import Linear")
+    sys.path.insert(0, str(Path.cwd()))  # which has a module of the package's name
+    name, folder = model_and_folder(f"{package}/net.py:Linear")
+    assert build_model(name, [folder], 4, 5, "builtin").weight.shape == (5, 4)
+    Path("code.py").touch()
+    with pytest.raises(dp.UsageError, match="Python has a module named code too"):
+        build_model("code:build", [str(Path.cwd())], 4, 5, "builtin")
+
+
 def test_a_run_with_an_own_model_works_from_another_folder(
     module, synthetic_scans, capsys, monkeypatch
 ):
@@ -152,7 +213,9 @@ def test_a_model_may_be_given_as_a_file(module, synthetic_scans):
     [
         ("nowhere.at_all:build", "can't be found"),
         ("{}:absent", "defines no absent"),
-        ("{}:no_arguments", "must take two arguments"),
+        ("{}:configured", "is given only the numbers"),
+        ("{}:instance", "Name the function or the class"),
+        ("{}:frozen", "no parameter to train"),
         ("{}:no_module", "must return a torch.nn.Module"),
         ("{}:too_few", "must give 19 logits"),
     ],
@@ -205,4 +268,8 @@ def test_a_submissions_description(synthetic_scans, capsys):
     with zipfile.ZipFile("s.zip") as archive:
         assert archive.read("description.txt").decode() == "name: Réseau\ncode url:\n"
         assert "sequences/11/predictions/000001.label" in archive.namelist()
+    assert "Anonymous" not in capsys.readouterr().err
+    Path("about.txt").write_text("My method")
+    assert run(*predict, "--description", "about.txt") == 0
+    assert "Anonymous" in capsys.readouterr().err
     assert "takes a text file" in error(capsys, *predict, "--description", "My method")
