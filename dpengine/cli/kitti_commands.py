@@ -53,7 +53,7 @@ def evaluate(args: Namespace) -> None:
     recipe = recipe_of_run(args)
     trained = TrainedModel(recipe, args.run_dir, own_devices(args.devices), args.checkpoint)
     scores = trained.evaluate(open_split(recipe, args.split))
-    split = "" if args.split == "val" else "-" + re.sub(r"[^\w+-]", "_", args.split)
+    split = "" if args.split in ("val", "valid") else "-" + re.sub(r"[^\w+-]", "_", args.split)
     name = f"scores-{Path(args.checkpoint).stem}{split}{'-tta' * recipe.tta}.csv"
     _report(scores, args, args.run_dir / name)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dpengine.kitti.recipe import Recipe
 from dpengine.lidar import features, files
 from dpengine.lidar.formats import PointCloud
 from dpengine.log import logger
@@ -20,21 +21,33 @@ class CloudAsScans:
     """Gives the rows of x, y, z and remission that the network takes for a part of `cloud`.
 
     Args:
-        remission_max: The top of the intensity's scale.
-        is_scale_stated: If not, the file's own scale is used where its type shows one.
+        recipe: That of the run.
+        is_scale_stated: Whether the user gave its `remission_max` for this file. If not, the
+            file's own scale is used where its type shows one.
     """
 
-    def __init__(
-        self, cloud: PointCloud, voxel_size: float, remission_max: float, is_scale_stated: bool
-    ) -> None:
-        self.cloud, self._grid = cloud, voxel_size * _COARSEST_STRIDE
+    def __init__(self, cloud: PointCloud, recipe: Recipe, is_scale_stated: bool) -> None:
+        self.cloud, self._grid = cloud, recipe.voxel_size * _COARSEST_STRIDE
+        remission_max, constant = recipe.remission_max, recipe.constant_remission
         self._scale = remission_max if is_scale_stated else cloud.intensity_max or remission_max
         self._intensity = cloud.intensity
-        if self._intensity is None or not np.nan_to_num(_sample(self._intensity)).any():
+        self._fallback = features.USUAL_REMISSION if constant is None else constant
+        if (step := _float32_step(_sample(cloud.positions))) > recipe.voxel_size / 2:
+            warnings.warn(
+                f"{cloud.path} holds survey coordinates as float32, which has rounded them to "
+                f"{step:g} m. The labels will be worse. Export it with doubles, or as LAS.",
+                stacklevel=1,
+            )
+        if constant is not None:  # the network has never seen another value
             self._intensity = None
-            _warn(f"{cloud.path} has no intensity. A model that was trained with it will do worse.")
+        elif self._intensity is None or not np.nan_to_num(_sample(self._intensity)).any():
+            self._intensity = None
+            warnings.warn(
+                f"{cloud.path} has no intensity. A model that was trained with it will do worse.",
+                stacklevel=1,
+            )
         elif doubt := files.remission_doubt(self._unscaled_sample(), self._scale):
-            _warn(f"{cloud.path} has {doubt}")
+            warnings.warn(f"{cloud.path} has {doubt}", stacklevel=1)
         elif self._scale != remission_max:
             logger.info(
                 f"{cloud.path}: taking its intensity to run up to {self._scale:g}. If it doesn't, "
@@ -56,7 +69,7 @@ class CloudAsScans:
         """In float32, which survey coordinates fit only after they are moved to an origin."""
         xyz = self.cloud.positions[rows]
         has_return = np.isfinite(xyz).all(axis=1) & xyz.any(axis=1)
-        points = np.full((len(rows), 4), features.USUAL_REMISSION, dtype=np.float32)
+        points = np.full((len(rows), 4), self._fallback, dtype=np.float32)
         with np.errstate(over="ignore"):
             points[:, :3] = xyz - self._origin(_sample(xyz[has_return]))
         points[~has_return, :3] = np.nan
@@ -74,5 +87,11 @@ def _sample(values: NDArray[Any]) -> NDArray[Any]:
     return values[:: 1 + len(values) // _POINTS_TO_SAMPLE]
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
+def _float32_step(xyz: NDArray[np.float64]) -> float:
+    """The distance between neighbouring float32 at these positions, or 0 if they are finer."""
+    xyz = xyz[np.isfinite(xyz).all(axis=1)]
+    with np.errstate(over="ignore"):
+        rounded = xyz.astype(np.float32)
+    if not len(xyz) or (rounded != xyz).any():
+        return 0
+    return float(np.spacing(np.median(np.abs(rounded), axis=0).max()))

@@ -1,10 +1,12 @@
 """Trains with the settings of a `Recipe`."""
 
 import warnings
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import distributed as dist
 from torch.utils.data import DataLoader
@@ -17,19 +19,18 @@ from dpengine.kitti.folders import shared_scans
 from dpengine.kitti.loading import LocalDevices, one_by_one, open_split, precision_for, worker_count
 from dpengine.kitti.recipe import Recipe
 from dpengine.lidar.features import CHANNELS
+from dpengine.lidar.files import usable
 from dpengine.lidar.pictures import Pictures
 from dpengine.lidar.schedules import SCHEDULES
-from dpengine.lidar.steps import (
-    capturable_step,
-    scoring_step,
-    training_step,
-)
+from dpengine.lidar.steps import capturable_step, scoring_step, training_step
 from dpengine.log import logger, plural
 from dpengine.sparse.prebuilt import MapBuilder
 from dpengine.sparse.samples import collate
 from dpengine.training.run_dir import holds_a_run
 from dpengine.training.state import State
 from dpengine.training.step_functions import Step
+
+_SCANS_TO_COMPARE = 8
 
 
 def train(
@@ -48,6 +49,7 @@ def train(
         )
         places = places[: recipe.batches_per_step]
     train_set = open_split(recipe, recipe.train_split, augment=True)
+    recipe = replace(recipe, constant_remission=_constant_remission(train_set))
     val_set = _validation_set(recipe, train_set)
     train_loader = DataLoader(
         train_set,
@@ -99,9 +101,19 @@ def train(
     return recorder.scores or (engine.evaluate(val_loader, scoring) if val_loader else {})
 
 
+def _constant_remission(scans: SemanticKitti) -> float | None:
+    values: set[float] = set()
+    for index in range(0, len(scans), -(-len(scans) // _SCANS_TO_COMPARE)):
+        points = scans.read(index).points
+        values.update(np.unique(points[usable(points), 3])[:2].tolist())
+        if len(values) > 1:
+            return None
+    return next(iter(values), None)
+
+
 def _validation_set(recipe: Recipe, train_set: SemanticKitti) -> SemanticKitti | None:
     split = recipe.val_split
-    if split is None or (split == "val" and not recipe.label_map.val):
+    if split is None or (split in ("val", "valid") and not recipe.label_map.val):
         logger.info('This run has no validation, so it has no scores and no "best" checkpoint')
         return None
     val_set = open_split(recipe, split)

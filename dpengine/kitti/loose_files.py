@@ -3,20 +3,26 @@
 from pathlib import Path
 
 from dpengine.kitti.names import and_more, is_system_file, natural_order
+from dpengine.kitti.sequence_files import SCANS
 from dpengine.lidar.formats import SUFFIXES
 from dpengine.lidar.label_map import LabelMap, is_list_file
 from dpengine.log import logger, plural
 
 
 def loose_files(data: Path, label_map: LabelMap) -> list[Path]:
-    """The file `data`, or the clouds directly in that folder. None if it holds a data set."""
+    """The file `data`, or the clouds in that folder or sequence. None if it holds a data set."""
     if not data.is_dir():
         return [data] if data.suffix.lower() in SUFFIXES or _is_other_file(data) else []
     entries = [path for path in data.iterdir() if not is_system_file(path.name)]
     entries.sort(key=lambda path: natural_order(path.name))
     clouds = [path for path in entries if path.suffix.lower() in SUFFIXES and not path.is_dir()]
-    if not clouds or any(_belongs_to_a_data_set(path, label_map) for path in entries):
+    splits = map(label_map.sequences, label_map.splits)
+    lists = {Path(str(entry)).name for split in splits for entry in split if is_list_file(entry)}
+    if any(path.name in lists or _belongs_to_a_data_set(path) for path in entries):
         return []
+    if not clouds:
+        scans = data / SCANS.subfolder
+        return loose_files(scans, label_map) if scans.is_dir() else []
     left_out = sorted(set(entries) - set(clouds))
     rest = f"; left out: {and_more(left_out[0].name, len(left_out))}" if left_out else ""
     logger.info(f"{data} holds {plural(len(clouds), 'point cloud')}{rest}")
@@ -28,8 +34,5 @@ def _is_other_file(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() != ".zip"
 
 
-def _belongs_to_a_data_set(path: Path, label_map: LabelMap) -> bool:
-    if path.is_dir():
-        return path.name in ("sequences", "dataset") or (path / "velodyne").is_dir()
-    entries = (entry for split in label_map.splits for entry in label_map.sequences(split))
-    return path.name in {Path(str(entry)).name for entry in entries if is_list_file(entry)}
+def _belongs_to_a_data_set(path: Path) -> bool:
+    return (path if path.name in ("sequences", "dataset") else path / SCANS.subfolder).is_dir()

@@ -64,6 +64,8 @@ class Recipe:
         None, whole(3, 32).or_none("auto"), "the floats that a scan holds for each point"
     )
     remission_max: float = _setting(1, POSITIVE, "the top of the scans' remission, such as 255")
+    constant_remission: float | None = None
+    """Set by training, if its scans have this one value, such as 0 from a sensor without any."""
     train_split: str = _setting("train", NAME, "the split to train on, or several, as train+val")
     val_split: str | None = _setting("val", NAME.or_none("none"), "the split to validate on")
 

@@ -250,7 +250,7 @@ def _problem(points: Points, max_range: float, is_layout_stated: bool) -> str | 
     within = _in_all_columns(np.abs(returns) <= np.array([*[max_range] * 3, _MAX_REMISSION], "f4"))
     if np.count_nonzero(within) < len(returns) / 2:
         return (
-            f"has most of its points beyond the limit of {max_range:g} m. Scans are in metres, "
+            f"has most of its points beyond the limit of {max_range:.0f} m. Scans are in metres, "
             "with the sensor at the origin, as little-endian float32."
         )
     return None

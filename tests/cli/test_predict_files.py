@@ -131,3 +131,61 @@ def test_intensity_that_is_absent_or_on_another_scale(predict, points):
     assert run(*predict, "--data", bright, "--out", "out", "--remission-max", 256) == 0
     assert run(*predict, "--data", save("usual.ply", points), "--out", "out") == 0
     assert np.array_equal(labels("out/bright.label"), labels("out/usual.label"))
+
+
+def test_many_files_get_a_few_messages_and_an_output_each(predict, points, capsys):
+    points = points[:60, :3]
+    points[0] = np.nan
+    for number in range(8):
+        save(f"flat/{number}.ply", points)
+        Path(f"flat/empty{number}.ply").touch()
+    with pytest.warns(UserWarning, match="has no intensity") as caught:
+        assert run(*predict, "--data", "flat", "--out", "out") == 1
+    said = capsys.readouterr().err
+    assert (len(caught), said.count("without a return"), said.count("flat/empty")) == (3, 4, 3)
+    assert said.count("5 more messages of this kind: flat/7.ply") == 2
+    assert "8 files in all can't be read" in said
+    assert len(list(Path("out").iterdir())) == 8
+
+
+def test_no_two_inputs_share_an_output(predict, points):
+    sizes = {"a.bin": 1000, "a.pcd": 1001, "a.pcd.bin": 1002}
+    for name, size in sizes.items():
+        save(f"08/velodyne/{name}", points[:size])
+    assert run(*predict, "--data", "08", "--out", "out") == 0
+    assert {path.stem: len(labels(path)) for path in Path("out").iterdir()} == sizes
+
+
+@pytest.mark.parametrize("name", ["far.bin", "far.ply"])
+def test_survey_coordinates_in_float32_get_a_warning(predict, points, name):
+    source = save(name, points + np.float32([*SURVEY, 0]))
+    with pytest.warns(UserWarning, match="rounded them to 0.5 m"):
+        assert run(*predict, "--data", source, "--out", "out") == 0
+    assert labels("out/far.label").all()
+
+
+@pytest.mark.filterwarnings("ignore:.* has no remission")
+def test_a_flat_data_set_without_remission_or_an_ignored_id(points, capsys):
+    points[:, 3], points[0] = 0, np.nan
+    for split in ("train", "test"):
+        save(f"data/{split}.bin", points)
+        np.where(points[:, 2] > -1.5, 10, 40).astype("<u4").tofile(f"data/{split}.label")
+        Path(f"{split}.lst").write_text(f"{split}.bin {split}.label")
+    Path("map.yaml").write_text(
+        "labels: {10: car, 40: road}\nlearning_map: {10: 0, 40: 1}\nlearning_ignore: {0: no}\n"
+        "split: {train: train.lst, valid: [], test: test.lst}"
+    )
+    small = "--model", "torch.nn:Linear", "--steps", 1, "--val-split", "valid"
+    assert (
+        run("train", "--data", "data", "--run-dir", "run", "--label-map", "map.yaml", *small) == 0
+    )
+    predict = "predict", "--run-dir", "run", "--data"
+    assert run(*predict, "data", "--out", "split") == 0
+    assert run(*predict, shutil.copytree("data", "copy"), "--out", "same", "--split", "train") == 0
+    (expected,), (same,) = (Path(out).rglob("*.label") for out in ("split", "same"))
+    assert len(set(labels(expected))) == 2
+    assert np.array_equal(labels(same), labels(expected))
+    for source in ("data/test.bin", save("bare.ply", points[:, :3])):
+        assert run(*predict, source, "--out", "one.label", "--overwrite") == 0
+        assert np.array_equal(labels("one.label"), labels(expected))
+    assert "written as car, because" in capsys.readouterr().err

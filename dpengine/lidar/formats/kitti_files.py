@@ -13,13 +13,15 @@ from dpengine.lidar.formats.rows import slices
 from dpengine.lidar.formats.source import MAX_POINTS, Columns, Source
 from dpengine.lidar.output import open_output
 
+_MAX_RANGE = 2e7  # metres, which is beyond any survey's coordinates
+
 
 class BinSource(Source):
     """Rows of float32: x, y, z and intensity, which nuScenes follows with the laser's number."""
 
     def __init__(self, path: Path, columns: int | None) -> None:
         super().__init__(path)
-        self._points = files.read_points(path, columns, max_points=MAX_POINTS)
+        self._points = files.read_points(path, columns, max_points=MAX_POINTS, max_range=_MAX_RANGE)
         self.set_count(len(self._points))
         self._width = self.size // self._points.itemsize // self.count
 
