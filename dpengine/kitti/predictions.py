@@ -16,7 +16,7 @@ from dpengine.kitti.names import listed
 from dpengine.kitti.sequence_files import SequenceFiles
 from dpengine.lidar import files
 from dpengine.lidar.label_map import LabelMap
-from dpengine.lidar.scoring import accuracy, class_iou, confusion_matrix, mean_iou
+from dpengine.lidar.scoring import confusion_matrix, named_scores
 from dpengine.log import logger, plural
 
 
@@ -45,8 +45,7 @@ def score_files(
             )
         pair = torch.from_numpy(truth), torch.from_numpy(prediction)
         confusion = confusion + confusion_matrix(*pair, len(classes))
-    per_class = {f"per_class_iou/{k}": x for k, x in class_iou(confusion, classes).items()}
-    return {"miou": mean_iou(confusion), "accuracy": accuracy(confusion), **per_class}
+    return named_scores(confusion, classes)
 
 
 def _pairs(

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dpengine.errors import UsageError
 from dpengine.lidar.label_map import UNKNOWN
-from dpengine.lidar.scoring import accuracy, class_iou, confusion_matrix, mean_iou
+from dpengine.lidar.scoring import confusion_matrix, named_scores
 from dpengine.sparse.voxels import IGNORED
 
 
@@ -34,8 +34,7 @@ def score_classes(
     if len(true) != len(predicted):
         raise UsageError(f"There are {len(true)} true classes but {len(predicted)} predicted ones.")
     confusion = confusion_matrix(torch.from_numpy(true), torch.from_numpy(predicted), len(classes))
-    per_class = {f"per_class_iou/{k}": x for k, x in class_iou(confusion, classes).items()}
-    return {"miou": mean_iou(confusion), "accuracy": accuracy(confusion), **per_class}
+    return named_scores(confusion, classes)
 
 
 def checked_classes(values: ArrayLike, what: str, count: int | None = None) -> NDArray[np.int64]:

@@ -11,11 +11,11 @@ from torch.utils.data import Dataset
 
 from dpengine.errors import UsageError, require_positive
 from dpengine.lidar.classified import checked_classes
+from dpengine.lidar.dataset import LEAST_SHARE
 from dpengine.sparse.samples import make_sample
 from dpengine.sparse.voxels import IGNORED
 
 _COARSEST_STRIDE = 16  # MinkUNet's
-_LEAST_SHARE = 0.02  # keeps the rarest classes from taking over the loss
 
 
 class RandomCrops(Dataset[dict[str, Tensor]]):
@@ -85,7 +85,7 @@ class RandomCrops(Dataset[dict[str, Tensor]]):
         """
         labels = np.concatenate([cloud.classes[cloud.labelled] for cloud in self._clouds])
         counts = np.bincount(checked_classes(labels, "The clouds", classes), minlength=classes)
-        return torch.from_numpy((counts / len(labels) + _LEAST_SHARE) ** -balance).float()
+        return torch.from_numpy((counts / len(labels) + LEAST_SHARE) ** -balance).float()
 
 
 class _SortedCloud:

@@ -24,7 +24,7 @@ from dpengine.sparse.voxels import IGNORED, Voxels
 
 _SCANS_TO_COUNT = 200
 _SCANS_TO_MEASURE = 16
-_LEAST_SHARE = 0.02  # keeps the rarest classes from taking over the loss
+LEAST_SHARE = 0.02  # keeps the rarest classes from taking over the loss
 _MIRRORS = np.array([[1, 1, 1, 1], [1, -1, 1, 1], [-1, 1, 1, 1], [-1, -1, 1, 1]], dtype=np.float32)
 
 
@@ -151,7 +151,7 @@ class ScanDataset(Dataset[dict[str, Tensor]]):
         for path in paths[:: -(-len(paths) // _SCANS_TO_COUNT)]:
             labels = torch.from_numpy(files.read_labels(path, self.label_map))
             counts += labels[labels >= 0].bincount(minlength=len(counts))
-        return (counts / counts.sum().clamp(min=1) + _LEAST_SHARE).pow(-balance)
+        return (counts / counts.sum().clamp(min=1) + LEAST_SHARE).pow(-balance)
 
     def _read(self, scan: ScanPaths, *, only_usable: bool = False) -> Cloud:
         points = files.read_points(scan.points, self._columns, labels=scan.labels)

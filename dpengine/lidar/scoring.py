@@ -23,6 +23,12 @@ def confusion_matrix(truth: Tensor, prediction: Tensor, classes: int) -> Tensor:
     return counts.view(classes + 1, classes + 1)[:classes]
 
 
+def named_scores(confusion: Tensor, names: Sequence[str]) -> dict[str, float]:
+    """Under the names that an evaluation with `scoring_step` gives them."""
+    per_class = {f"per_class_iou/{name}": x for name, x in class_iou(confusion, names).items()}
+    return {"miou": mean_iou(confusion), "accuracy": accuracy(confusion), **per_class}
+
+
 def class_iou(confusion: Tensor, names: Sequence[str]) -> dict[str, float]:
     return dict(zip(names, _ious(confusion), strict=True))
 
