@@ -15,7 +15,7 @@ pytest = OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(1)/python -m pytest 
 	-m "not minkowski and not pretend and not triton" -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-cuda minkowski test-minkowski test-free-threaded test-torch-versions
-.PHONY: test-processes test-triton test-package lint bench bench-free-threaded gpu-check
+.PHONY: test-processes test-triton test-package lint docs bench bench-free-threaded gpu-check
 
 demo: $(INSTALLED)
 	$(if $(DATA),,$(BIN)/dpengine kitti synthesize --out $(SYNTHETIC))
@@ -59,6 +59,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a site, in build/site. A broken link or anchor is an error.
+docs: $(INSTALLED)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 # make bench [DATA=DIR] [DEVICES=0,1,2,3] [ONLY="scaling overhead"]
 BENCH = -m benchmarks $(if $(DATA),--data "$(DATA)") $(if $(DEVICES),--devices $(DEVICES))

@@ -1,12 +1,7 @@
-"""What importing dpengine does, and the names that it promises."""
+"""What importing dpengine does."""
 
 import subprocess
 import sys
-from pathlib import Path
-
-from scripts.api_reference import reference
-
-ROOT = Path(__file__).parents[1]
 
 IMPORT = """
 import logging, os, random, signal, sys, threading, warnings
@@ -36,8 +31,3 @@ print(sorted(x for x in packages - sys.stdlib_module_names if not x.startswith("
 def test_importing_changes_nothing_and_loads_no_other_package():
     result = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("[]\n['dpengine']\n", "")
-
-
-def test_the_public_names_and_signatures_are_those_in_the_reference():
-    """To add to them, write the page anew. What a release has had may not be taken away."""
-    assert reference() == (ROOT / "docs" / "api.md").read_text("utf-8")

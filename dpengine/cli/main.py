@@ -12,15 +12,19 @@ from dpengine.errors import ProcessError, UsageError
 from dpengine.version import __version__
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a class name's letters
-        sys.stdout.reconfigure(errors="backslashreplace")
+def make_parser() -> ArgumentParser:
     parser = ArgumentParser("dpengine", description="Train on all of a machine's GPUs.")
     parser.add_argument("--version", action="version", version=__version__)
     topics = parser.add_subparsers(required=True, metavar="TOPIC")
     add_commands(topics.add_parser("kitti", help="LiDAR segmentation on SemanticKITTI"))
     doctor_command.add_to(topics.add_parser("doctor", help="test and time this machine's GPUs"))
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a class name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
+    args = make_parser().parse_args(argv)
     usual_format = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"dpengine: warning: {message}\n"
     try:

@@ -5,7 +5,9 @@ from typing import NoReturn
 
 from dpengine.errors import UsageError
 
-_ADVICE = "docs/minkowski.md lists what dpengine.minkowski has, and what to use instead."
+_ADVICE = (
+    "docs/point-clouds/minkowski.md lists what dpengine.minkowski has, and what to use instead."
+)
 
 
 def unsupported(what: str) -> UsageError:

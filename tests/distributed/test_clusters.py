@@ -164,7 +164,7 @@ SAVE = "sleep 0.05; mkdir -p runs/7/checkpoints; touch runs/7/checkpoints/last.p
     ],
 )
 def test_the_slurm_script_requeues_only_a_run_that_can_go_on(job, status, is_requeued):
-    page = (Path(__file__).parents[2] / "docs/several-machines.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/several-machines.md").read_text()
     script = re.search(r"#!/bin/bash\n[^`]*(?=```)", page)[0]
     for name, body in {"srun": job, "scontrol": 'echo "$@" >> calls'}.items():
         Path(name).write_text(f"#!/bin/sh\n{body}\n")

@@ -70,7 +70,11 @@ def test_a_missing_name_is_named():
 
 
 def test_the_manual_lists_every_name():
-    words = set(re.findall(r"\w+", (Path(__file__).parents[2] / "docs/minkowski.md").read_text()))
+    words = set(
+        re.findall(
+            r"\w+", (Path(__file__).parents[2] / "docs/point-clouds/minkowski.md").read_text()
+        )
+    )
     names = [name for name in ME.__all__ + ME.utils.__all__ if not name.endswith("Base")]
     assert [x for x in names if not {x, x.removeprefix("Minkowski")} & words] == []
 
