@@ -1,19 +1,35 @@
-"""Describes functions and commands as JSON values, so that two versions can be compared."""
+"""Describes functions and commands as JSON values, so that two versions can be compared.
+
+After you add a public name, an argument or a flag, record it: python -m tests.release.interface
+"""
 
 import argparse
 import dataclasses
+import enum
+import importlib
 import inspect
 import json
+import operator
+import re
 from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
+import dpengine
+import dpengine.minkowski
 from dpengine.__main__ import main
 from dpengine.kitti.recipe import PRESETS
+
+LATEST = Path(__file__).parent / "fixtures" / "interface-latest.json"
+PACKAGES = ("", ".hooks", ".sparse", ".lidar", ".kitti", ".minkowski", ".minkowski.utils")
+_PRIVATE = re.compile(r"_|on_|(load_)?state_dict|extra_repr|reset_parameters|set_epoch|record|grid")
 
 
 def plain(value):
     def convert(value):
-        return dataclasses.asdict(value) if dataclasses.is_dataclass(value) else repr(value)
+        if dataclasses.is_dataclass(value):
+            return dataclasses.asdict(value)
+        return value.__name__ if inspect.isfunction(value) else repr(value)
 
     return json.loads(json.dumps(value, default=convert))
 
@@ -25,6 +41,29 @@ def arguments(function):
         | ({} if each.default is each.empty else {"default": plain(each.default)})
         for name, each in inspect.signature(function).parameters.items()
     ]
+
+
+def resolve(path):
+    """By attribute, since some of minkowski's classes have the names of its modules."""
+    return operator.attrgetter(path.removeprefix("dpengine."))(dpengine)
+
+
+def names():
+    """Each public name, with its arguments, and the public methods of the main packages."""
+    found = {}
+    for package in (importlib.import_module(f"dpengine{name}") for name in PACKAGES):
+        for name in package.__all__:
+            value, path = getattr(package, name), f"{package.__name__}.{name}"
+            is_special = inspect.isclass(value) and issubclass(value, BaseException | enum.Enum)
+            found[path] = (
+                {"arguments": arguments(value)} if callable(value) and not is_special else {}
+            )
+            if inspect.isclass(value) and "minkowski" not in path:
+                for method, function in inspect.getmembers(value, inspect.isroutine):
+                    is_own = str(getattr(function, "__module__", "")).startswith("dpengine")
+                    if is_own and not _PRIVATE.match(method):
+                        found[f"{path}.{method}"] = {"arguments": arguments(function)}
+    return found
 
 
 def commands():
@@ -57,3 +96,17 @@ def _flag(action):
         **{name: plain(getattr(action, name)) for name in ("required", "nargs", "default")},
         "choices": {word: True for word in words if word and not word.isupper()},
     }
+
+
+def as_lines(sections):
+    """JSON with one line for each entry of each section."""
+
+    def lines(entries):
+        return ",\n".join(f"  {json.dumps(key)}: {json.dumps(x)}" for key, x in entries.items())
+
+    body = ",\n".join(f'"{name}": {{\n{lines(entries)}\n}}' for name, entries in sections.items())
+    return f"{{\n{body}\n}}\n"
+
+
+if __name__ == "__main__":
+    LATEST.write_text(as_lines({"names": names(), "commands": commands(), "presets": presets()}))

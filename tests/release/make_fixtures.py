@@ -10,7 +10,6 @@ import functools
 import getpass
 import inspect
 import io
-import json
 import lzma
 import pickle
 import pkgutil
@@ -55,7 +54,7 @@ def main():
             "presets": interface.presets(),
             "pickled": pickled_objects(api),
         }
-        (FIXTURES / "interface.json").write_text(as_lines(described))
+        (FIXTURES / "interface.json").write_text(interface.as_lines(described))
 
 
 class Interrupt:
@@ -218,16 +217,6 @@ def pack(name, *paths):
         if len(private) > 3:  # a shorter name turns up in the weights by chance
             assert private.encode() not in packed.getvalue(), f"{name} would hold {private}"
     (FIXTURES / f"{name}.tar.xz").write_bytes(lzma.compress(packed.getvalue()))
-
-
-def as_lines(sections):
-    """JSON with one line for each entry of each section."""
-
-    def lines(entries):
-        return ",\n".join(f"  {json.dumps(key)}: {json.dumps(x)}" for key, x in entries.items())
-
-    body = ",\n".join(f'"{name}": {{\n{lines(entries)}\n}}' for name, entries in sections.items())
-    return f"{{\n{body}\n}}\n"
 
 
 if __name__ == "__main__":

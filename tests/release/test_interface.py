@@ -1,7 +1,9 @@
-"""Every name, argument and flag of the release is still there. Additions are allowed."""
+"""Every name, argument and flag of the releases is still there. Additions are allowed."""
 
 import builtins
 import importlib
+import inspect
+import json
 import pkgutil
 
 import pytest
@@ -10,9 +12,12 @@ import torch
 import dpengine as dp
 from tests.release import RELEASED, interface
 
+LATEST = json.loads(interface.LATEST.read_text("utf-8"))
+each_release = pytest.mark.parametrize("release", [RELEASED, LATEST], ids=["first", "latest"])
 
-def having(key):
-    return {path: entry[key] for path, entry in RELEASED["names"].items() if key in entry}
+
+def having(key, release=RELEASED):
+    return {path: entry[key] for path, entry in release["names"].items() if key in entry}
 
 
 def restricted(present, released):
@@ -44,18 +49,25 @@ def breakages(present, released):
     return found
 
 
-def test_names_are_exported():
-    for path in RELEASED["names"]:
+def test_every_public_name_is_recorded():
+    """What is public is kept for good. interface.py says how to record a new name."""
+    assert interface.names().keys() == LATEST["names"].keys()
+
+
+@each_release
+def test_names_are_exported(release):
+    for path in release["names"]:
         owner, _, name = path.rpartition(".")
         pkgutil.resolve_name(path)
-        if owner not in RELEASED["names"]:  # it is not a method
+        if inspect.ismodule(pkgutil.resolve_name(owner)):
             assert name in importlib.import_module(owner).__all__
 
 
-def test_arguments_keep_their_order_kinds_and_defaults():
+@each_release
+def test_arguments_keep_their_order_kinds_and_defaults(release):
     found = {
-        path: breakages(interface.arguments(pkgutil.resolve_name(path)), released)
-        for path, released in having("arguments").items()
+        path: breakages(interface.arguments(interface.resolve(path)), released)
+        for path, released in having("arguments", release).items()
     }
     assert {path: reasons for path, reasons in found.items() if reasons} == {}
 
@@ -101,12 +113,14 @@ def test_attributes():
         assert set(names) <= set(dir(instances.get(cls, cls))), path
 
 
-def test_commands_keep_their_flags_and_require_no_new_one():
-    present, released = interface.commands(), RELEASED["commands"]
+@each_release
+def test_commands_keep_their_flags_and_require_no_new_one(release):
+    present, released = interface.commands(), release["commands"]
     assert restricted(present, released) == released
     for command, flags in released.items():
         assert {flag for flag, x in present[command].items() if x["required"]} <= flags.keys()
 
 
-def test_presets_keep_their_settings():
-    assert restricted(interface.presets(), RELEASED["presets"]) == RELEASED["presets"]
+@each_release
+def test_presets_keep_their_settings(release):
+    assert restricted(interface.presets(), release["presets"]) == release["presets"]
