@@ -54,31 +54,71 @@ PathLike = str | os.PathLike[str]
 
 
 class Engine:
-    """Trains `model` on several devices from this one process.
+    """Trains a model on several devices from one process.
+
+    Each device runs a replica of the model on its own batch. The Engine sums the replicas'
+    gradients and updates your model. Only `model` is replicated, so put teachers and adapters
+    inside it. A trainable parameter from outside the model that reaches the loss is an error.
+
+    With neither `step` nor `loss`, each batch must be a mapping. The Engine then calls
+    `model(**batch)`, and the model returns the loss.
+
+    A step takes one batch for each device, so an epoch has fewer steps than the loader has
+    batches. Pass `scheduler` as a function to get a schedule of the right length.
 
     Args:
-        model: Moved to the first device and trained in place.
-        devices: Such as `[0, 1]`, `"0,1"` or `["cpu", "cpu"]`. None: every GPU, else the CPU.
-        step: `step(replica, batch)` returns a loss, a mapping with "loss", or None to skip the
-            batch. Without it, a mapping batch calls `model(**batch)`.
-        loss: A criterion, for `(input, target)` batches.
-        optimizer: One or several, over the model's parameters. The default is AdamW.
-        scheduler: One or several, stepped after each update, or a function
-            `(optimizer, total_steps) -> scheduler`.
-        updates: Several `dp.Update`s for each step, as a GAN needs. They take the place of `step`,
-            `loss`, `optimizer`, `scheduler` and `clip_norm`.
-        batches_per_step: Loader batches in one update; by default one per device. More than that
-            are accumulated.
-        split: Scatter each batch over the devices. `batches_per_step` then defaults to 1.
-        precision: "fp32" leaves dtypes alone; "bf16" and "fp16" run the step under autocast.
-        clip_norm: The largest norm of the summed gradient.
-        sync_bn: BatchNorm takes its statistics over all devices. `nn.SyncBatchNorm` always does.
-        cuda_graphs: Capture each replica's forward and backward, and replay them without Python.
-        seed: For torch, numpy and `random` during `fit`. The default is `torch.initial_seed()`.
-        run_dir: For logs and checkpoints. None: a new folder under runs/. False: write nothing.
-        hooks: Each replaces the default hook of its type.
-        default_hooks: False leaves out the progress bar, the logs and checkpoints.
-        quiet: Print no messages and no progress bars. Warnings and the run folder are as usual.
+        model: The model to train. It is moved to the first device and trained in place. The keys
+            of its state dict do not change.
+        devices: The devices to use, such as `[0, 1]`, `"0,1"` or `["cpu", "cpu"]`. A device may be
+            listed twice. The default is every GPU, or the CPU if there is no GPU.
+        step: The step function, called as `step(replica, batch)`. It returns a loss, a mapping
+            with `"loss"` and other values to report, or None to skip the batch. It must not call
+            `backward` on the loss.
+        loss: A criterion for `(input, target)` batches, in place of `step`.
+        optimizer: One optimizer or a list of them, over the model's parameters. The default is
+            AdamW.
+        scheduler: One scheduler or a list of them, stepped after each update. It may also be a
+            function `(optimizer, total_steps)` that returns a scheduler.
+        updates: A list of `dp.Update` objects, for several losses that each have their own
+            optimizer. It replaces `step`, `loss`, `optimizer`, `scheduler` and `clip_norm`.
+        batches_per_step: The number of batches in one step, counted over all devices. The default
+            is one for each device. A larger number gives gradient accumulation.
+        split: Whether to split each batch over the devices. `batches_per_step` then defaults to 1.
+        precision: `"fp32"` leaves all dtypes as they are. `"bf16"` and `"fp16"` run the step
+            function under autocast. Pass a `dp.Precision` to choose the loss scale.
+        clip_norm: The norm to which the summed, unscaled gradient is clipped.
+        sync_bn: Whether BatchNorm computes its statistics over all devices. `nn.SyncBatchNorm`
+            always does.
+        cuda_graphs: Whether to capture each replica's forward and backward pass as CUDA graphs,
+            and replay them without Python.
+        seed: The seed for torch, numpy and `random` during `fit`. The default is
+            `torch.initial_seed()`.
+        run_dir: The run folder, for logs and checkpoints. The default is a new folder under
+            `runs/`. With False, nothing is written.
+        hooks: The hooks to add. A hook of the same type as a default hook replaces it.
+        default_hooks: With False, there is no default progress bar, log or checkpoint.
+        quiet: Whether to hide messages and progress bars. Warnings and the run folder stay as
+            they are.
+
+    Attributes:
+        model (torch.nn.Module): Your model, which is also the first replica.
+        devices (tuple[torch.device, ...]): The device of each replica in this process.
+
+    Raises:
+        UsageError: If a device does not exist, or an argument is wrong or conflicts with another.
+            Each method also raises it while another thread is using the Engine.
+
+    Example:
+        ```python
+        import torch
+
+        import dpengine as dp
+
+        batches = [(torch.randn(4, 8), torch.randn(4, 1)) for _ in range(6)]
+        engine = dp.Engine(torch.nn.Linear(8, 1), ["cpu", "cpu"], loss=torch.nn.MSELoss())
+        history = engine.fit(batches, epochs=2)
+        print(history["train/loss"], engine.evaluate(batches))
+        ```
     """
 
     def __init__(
@@ -144,12 +184,12 @@ class Engine:
 
     @property
     def run_dir(self) -> Path | None:
-        """Where the run is written. A default folder exists from the first `fit` on."""
+        """The run folder, or None if there is none. The first `fit` creates the default one."""
         return self._run_dir
 
     @property
     def is_main(self) -> bool:
-        """Whether this is the process that logs and saves. Without torchrun, it is."""
+        """Whether this is the process that logs and saves. Without torchrun, it is always True."""
         return self._world.is_main
 
     def fit(
@@ -160,10 +200,34 @@ class Engine:
         steps: int | None = None,
         resume: bool | PathLike = False,
     ) -> History:
-        """Train until the run has made `epochs` or `steps` in all; with neither, one more epoch.
+        """Train the model.
 
-        `val_loader` may be a mapping of names to loaders, whose scores go under `val/<name>/`.
-        `resume=True` first loads the run folder's last checkpoint; a path or URL loads that one.
+        `epochs` and `steps` are totals for the whole run, so a second `fit` continues the first.
+        With both, training ends at the first limit. With neither, it lasts one more epoch.
+
+        If an error or a signal ends training, the last complete step is saved first.
+
+        Args:
+            loader: Any iterable of batches, with or without a length. The Engine calls
+                `set_epoch` on its sampler.
+            val_loader: The loader for validation, or a mapping of names to loaders. The scores of
+                a named loader are logged under `val/<name>/`.
+            epochs: The number of epochs after which the run ends.
+            steps: The number of steps after which the run ends.
+            resume: With True, continue from the newest checkpoint in the Engine's `run_dir`, or
+                start the run if there is none. With the path or URL of a checkpoint or of a run
+                folder, continue from there.
+
+        Returns:
+            Every number that the run has logged, including those of earlier calls.
+
+        Raises:
+            UsageError: If a loader, a batch or a loss is wrong, if `resume=True` has no `run_dir`,
+                or if the run folder already holds a run that you do not resume.
+            FloatingPointError: If 20 steps in a row are not finite. The `Faults` hook sets this.
+            KeyboardInterrupt: After Ctrl-C.
+            SystemExit: After SIGTERM, with the status 143.
+            ProcessError: If another process of a torchrun job fails.
         """
         require_loader(loader, "The loader")
         if val_loader is not None:
@@ -194,11 +258,22 @@ class Engine:
     def evaluate(
         self, loader: Loaders, step: Step | None = None, *, gradients: bool | None = None
     ) -> dict[str, Any]:
-        """What the step reports, merged over every batch, in eval mode.
+        """Score the model on all batches of a loader, in eval mode.
 
-        A mapping of loaders gives scores named `<name>/<score>`. With `gradients`, the step may
-        differentiate the model. That and the step default to the `Validation` hook's, and the
-        step otherwise to training's.
+        Args:
+            loader: An iterable of batches, or a mapping of names to such loaders.
+            step: The step function that computes the scores. The default is that of the
+                `Validation` hook if it has one, and otherwise that of training.
+            gradients: Whether the step function may differentiate the model. The default is the
+                setting of the `Validation` hook.
+
+        Returns:
+            Each value that the step function reports, by name, merged over all batches. The scores
+                of a named loader are called `<name>/<score>`.
+
+        Raises:
+            UsageError: If a loader gives no batches, or if the Engine has `updates` and there is
+                no step function for evaluation.
         """
         _checked_loaders(loader, "The loader")
         function = self._run.evaluation_step(step, gradients)
@@ -209,16 +284,43 @@ class Engine:
             return inference.by_name(loader, partial(self._run.evaluate, function=function))
 
     def predict(self, loader: Iterable[Any], step: Step | None = None) -> Iterator[Any]:
-        """Lazily, one output per batch: in loader order, detached and on the CPU."""
+        """Compute the model's output for each batch, in eval mode and without gradients.
+
+        Nothing runs until you iterate over the result. The batches need no labels.
+
+        Args:
+            loader: An iterable of batches.
+            step: A function `step(replica, batch)` that returns the output. The default calls
+                `model(**batch)` for a mapping, `model(batch[0])` for a tuple or a list, and
+                `model(batch)` for anything else.
+
+        Returns:
+            An iterator with one output for each batch, in the loader's order. The outputs are
+                detached and on the CPU.
+
+        Raises:
+            UsageError: If `loader` is empty or is not an iterable of batches.
+        """
         require_loader(loader, "The loader")
         own_step = default_prediction if step is None else on_model(step)
         return self._lazily_on_devices(inference.predict(self._run.runner, loader, own_step))
 
     def check(self, loader: Iterable[Any], val_loader: Loaders | None = None) -> CheckReport:
-        """Compare the devices with one, on the loaders' first batches, and print what was found.
+        """Check that the devices compute the same gradient as one device, and print a report.
 
-        Without a `val_loader`, validation is checked on the training batches.
-        Weights, gradients, optimizers and random generators are left as they were.
+        The check uses the first two rounds of batches, without autocast or TF32. It leaves
+        weights, buffers, gradients, optimizers and random generators as they were.
+
+        Args:
+            loader: The training loader.
+            val_loader: The loader for validation, or a mapping of names to loaders. Without it,
+                validation is checked on the training batches.
+
+        Returns:
+            The report. A problem that the check finds is not raised, so read the report's `ok`.
+
+        Raises:
+            UsageError: If a loader is empty or is not an iterable of batches.
         """
         require_loader(loader, "The loader")
         val_loaders = [] if val_loader is None else _checked_loaders(val_loader, "val_loader")
@@ -229,7 +331,15 @@ class Engine:
         return report
 
     def save(self, path: PathLike) -> None:
-        """Write a checkpoint of the run as it stands."""
+        """Write a checkpoint of the run's present state.
+
+        Args:
+            path: The local file to write.
+
+        Raises:
+            UsageError: If `path` is a URL or ends in `.safetensors`. That format can hold only
+                tensors, so use `export` for it.
+        """
         self._write(path, lambda file: checkpoint_file.write(file, self._run.snapshot()))
 
     def export(
@@ -239,11 +349,20 @@ class Engine:
         *,
         plain_keys: bool = False,
     ) -> None:
-        """Write the model's state dict alone, for `load_state_dict` or `dp.load_weights`.
+        """Write only the model's state dict, for `load_state_dict` or `dp.load_weights`.
 
-        A path that ends in .safetensors gets that format. "best" gives the weights that had the
-        best validation score, and "averaged" those of the `WeightAverage` hook. `plain_keys` leaves
-        out the "_orig_mod." that `torch.compile` adds. The run stays as it is.
+        The run does not change. If writing fails, an existing file at `path` stays whole.
+
+        Args:
+            path: The local file to write. A name that ends in `.safetensors` gets that format,
+                which needs the `safetensors` package. Any other name gets torch's format.
+            weights: `"current"` for the present weights, `"best"` for those that had the best
+                validation score, or `"averaged"` for those of the `WeightAverage` hook. If
+                validation scores an average, `"best"` is the average at that time.
+            plain_keys: Whether to remove the `_orig_mod.` that `torch.compile` adds to the keys.
+
+        Raises:
+            UsageError: If the run has no such weights, or if `path` is a URL.
         """
         if weights not in ("current", "best", "averaged"):
             raise UsageError(f'weights must be "current", "best" or "averaged", not {weights!r}.')
@@ -251,9 +370,17 @@ class Engine:
             self._write(path, lambda file: export.write(file, self._weights(weights), plain_keys))
 
     def load(self, path: PathLike) -> None:
-        """Return to a checkpoint, from which a later `fit` continues.
+        """Load a checkpoint, so that the next `fit` continues from it.
 
-        Takes "last" or "best", or the path or URL of a checkpoint or of a run's folder.
+        This restores the whole run, including the optimizers and the step number. To start a new
+        run from the weights alone, use `dp.load_weights`.
+
+        Args:
+            path: `"last"` or `"best"` for that checkpoint in the run folder, or else the path or
+                URL of a checkpoint or of a run folder.
+
+        Raises:
+            UsageError: If the checkpoint is missing, is damaged, or does not fit this Engine.
         """
         with self._in_use():
             self._load(path)
@@ -290,7 +417,7 @@ class Engine:
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
-        """Around any work on the model. A hook may call the Engine again."""
+        """Hold the Engine during any work on the model. A hook may call the Engine again."""
         if not self._lock.acquire(blocking=False):
             raise UsageError(
                 "Another thread is using this Engine. Put a lock around its calls, or give each "
@@ -303,7 +430,7 @@ class Engine:
             self._lock.release()
 
     def _place_model(self) -> None:
-        """The user, or another Engine, may have moved it since the last call."""
+        """Move the model to the first device. The user or another Engine may have moved it."""
         with self._in_use(), torch.inference_mode(False), torch.no_grad():
             move_to(self._run.learner, self._run.updates.optimizers, self.devices[0])
 

@@ -5,7 +5,11 @@ from contextlib import contextmanager
 
 
 class UsageError(ValueError):
-    """An argument, a batch or a file is wrong. The message names the cause and the fix."""
+    """An argument, a batch or a file is wrong. The message names the cause and the fix.
+
+    It is a `ValueError`. Where torch's `DataParallel` or its functions raise a `RuntimeError` or
+    an `AssertionError` for the same mistake, it is also of that type.
+    """
 
 
 class RuntimeUsageError(UsageError, RuntimeError):
@@ -28,11 +32,18 @@ def raising_as(kind: type[UsageError]) -> Iterator[None]:
 
 
 class InexactWarning(UserWarning):
-    """The run goes on, but not quite as it would on one device. The message says what to do."""
+    """The run continues, but its result may differ from that on one device.
+
+    It is a `UserWarning`, and its message says what to do. To make it an error, call
+    `warnings.simplefilter("error", dp.InexactWarning)`.
+    """
 
 
 class ProcessError(RuntimeError):
-    """Another process of the job has failed, died or fallen silent."""
+    """Another process of a torchrun job has failed, has died or does not answer.
+
+    It is a `RuntimeError`. If the other process raised an exception, the message holds its text.
+    """
 
 
 class Abort(KeyboardInterrupt):

@@ -51,8 +51,11 @@ def gaps_in(item):
         return ["no docstring"]
     sections = {section.kind.value: section.value for section in item.docstring.parsed}
     described = {each.name.lstrip("*") for each in sections.get("parameters", [])}
-    arguments = {each.name for each in item.parameters} - {"self", "cls"}
-    gaps = [f"{name} is not described" for name in sorted(arguments - described)]
+    implicit = {"self", "cls"} if "classmethod" in item.labels else {"self"}
+    arguments = {each.name for each in item.parameters} - implicit
+    # A record that callers only read describes its fields as attributes.
+    fields = {each.name for each in sections.get("attributes", []) if "dataclass" in item.labels}
+    gaps = [f"{name} is not described" for name in sorted(arguments - described - fields)]
     if not any("variadic" in each.kind.value for each in item.parameters):
         gaps += [f"{name} is not an argument" for name in sorted(described - arguments)]
     has_result = item.is_function and str(item.returns) not in ("None", "NoReturn", "Never")

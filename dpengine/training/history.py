@@ -14,7 +14,22 @@ from dpengine.errors import UsageError
 
 
 class History(Mapping[str, list[float]]):
-    """Values by tag: `history["train/loss"]` lists them, `history.steps(tag)` says when."""
+    """Every number that a run has logged, as a read-only mapping of tags to lists of values.
+
+    `Engine.fit` returns it. A tag is the name of one series of values, such as `"train/loss"`.
+
+    Example:
+        ```python
+        import torch
+
+        import dpengine as dp
+
+        batches = [(torch.randn(4, 8), torch.randn(4, 1)) for _ in range(4)]
+        history = dp.Engine(torch.nn.Linear(8, 1), loss=torch.nn.MSELoss()).fit(batches)
+        print(history.steps("train/loss"), history["train/loss"])
+        history.to_csv("history.csv")
+        ```
+    """
 
     def __init__(self) -> None:
         self._series: dict[str, tuple[array[int], array[float]]] = {}
@@ -36,15 +51,46 @@ class History(Mapping[str, list[float]]):
         return f"History({last})"
 
     def steps(self, tag: str) -> list[int]:
+        """List the steps at which a tag was logged.
+
+        Args:
+            tag: The name of the series.
+
+        Returns:
+            One step number for each value in `history[tag]`.
+
+        Raises:
+            KeyError: If nothing was logged under `tag`.
+        """
         return self._series[tag][0].tolist()
 
     def after(self, tag: str, count: int) -> tuple[list[int], list[float]]:
-        """The steps and the values that follow the tag's first `count`."""
+        """Read only the newer part of a series.
+
+        Args:
+            tag: The name of the series.
+            count: How many values to skip at its start.
+
+        Returns:
+            A pair of lists, with the steps and the values that remain.
+
+        Raises:
+            KeyError: If nothing was logged under `tag`.
+        """
         steps, values = self._series[tag]
         return steps[count:].tolist(), values[count:].tolist()
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write a row for each step and a column for each tag, with the last value of that step."""
+        """Write a CSV file with a row for each step and a column for each tag.
+
+        If a tag was logged several times in one step, its cell holds the last value.
+
+        Args:
+            path: The local file to write.
+
+        Raises:
+            UsageError: If `path` is a URL.
+        """
         if "://" in str(path):
             raise UsageError(f"{path} is a URL. Write the CSV file to a local path.")
         columns = [dict(zip(*series, strict=True)) for series in self._series.values()]

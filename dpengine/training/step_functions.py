@@ -29,10 +29,16 @@ LearnerStep = Callable[[Learner, Any], Any]
 
 @dataclass(frozen=True)
 class PreparedStep:
-    """A step in two parts, which computes `step(model, prepare(model, batch))`.
+    """A step function in two parts, so that CUDA graphs can capture the second part alone.
 
-    Both run on the replica's device. With `cuda_graphs=True`, only `step` is captured. So `prepare`
-    may wait for the GPU, pad the batch to a fixed shape, or drop its file names.
+    Pass it as `step=`. It computes `step(replica, prepare(replica, batch))`, and both parts run on
+    the replica's device.
+
+    Args:
+        prepare: A function `prepare(replica, batch)` that returns the batch for `step`. It is
+            never captured. So it may wait for the GPU, pad the batch to a fixed shape, or remove
+            file names from it.
+        step: The step function. With `cuda_graphs=True`, it is captured.
     """
 
     prepare: Step

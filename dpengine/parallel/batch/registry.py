@@ -10,18 +10,26 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class BatchType:
-    """How to handle one type. Splitting and joining are optional."""
+    """The functions that move, split and join a type of your own, for `register_batch_type`.
+
+    Only `move` is required. Splitting needs `size` and `select`, and joining outputs needs `join`.
+
+    Args:
+        move: `move(value, device)` returns the value on that device. It is called on the thread of
+            the replica that will use the value.
+        size: `size(value)` returns the number of samples.
+        select: `select(value, start, stop)` returns a batch of the samples from `start` up to, but
+            not including, `stop`.
+        row_samples: For a type with many rows in each sample, `row_samples(value)` returns the
+            sample index of each row. Other fields with as many rows are split in the same way.
+        join: `join(values)` joins several values into one. They are already on one device.
+    """
 
     move: Callable[[Any, torch.device], Any]
-    """The value on a device. Called on the thread of the replica that will use it."""
     size: Callable[[Any], int] | None = None
-    """How many samples it holds."""
     select: Callable[[Any, int, int], Any] | None = None
-    """Samples `start` to `stop` as a batch of their own."""
     row_samples: Callable[[Any], Tensor] | None = None
-    """For ragged types, each row's sample. Other fields with as many rows are split alike."""
     join: Callable[[Sequence[Any]], Any] | None = None
-    """Several values, already on one device, as one."""
 
 
 _registered: dict[type | str, BatchType] = {}
@@ -31,9 +39,32 @@ _COMMON = (Tensor, list, tuple, dict, str, int, float)
 
 
 def register_batch_type(cls: type | str, batch_type: BatchType) -> None:
-    """Teach dpengine a type and its subclasses.
+    """Tell dpengine how to move, split and join a class and its subclasses.
 
-    A name such as "package.module.Class" registers a class without importing it.
+    Args:
+        cls: The class. A name such as `"package.module.Class"` registers it without importing it.
+            Use the module that defines the class, and not one that only imports it.
+        batch_type: The functions for that class.
+
+    Example:
+        ```python
+        import torch
+
+        import dpengine as dp
+
+        class Tokens:
+            def __init__(self, ids):
+                self.ids = ids
+
+        batch_type = dp.BatchType(
+            move=lambda batch, device: Tokens(batch.ids.to(device)),
+            size=lambda batch: len(batch.ids),
+            select=lambda batch, start, stop: Tokens(batch.ids[start:stop]),
+        )
+        dp.register_batch_type(Tokens, batch_type)
+        first, second = dp.scatter(Tokens(torch.arange(4)), ["cpu", "cpu"])
+        assert second.ids.tolist() == [2, 3]
+        ```
     """
     _registered[cls] = batch_type
     _known.update({common: _look_up(common) for common in _COMMON})

@@ -13,7 +13,20 @@ CPU = torch.device("cpu")
 
 
 def resolve_devices(devices: Devices) -> tuple[torch.device, ...]:
-    """One device per replica. None means every GPU, or the CPU where there is none."""
+    """Turn a description of devices into `torch.device` objects, as the Engine does.
+
+    Args:
+        devices: A list of GPU indices, names or `torch.device` objects, a string such as `"0,1"`
+            or `"cpu,cpu"`, or one `torch.device`. None means every GPU, or the CPU if there is no
+            GPU.
+
+    Returns:
+        One device for each replica.
+
+    Raises:
+        UsageError: If a device does not exist or the list is empty. A bare integer is refused too,
+            because it could be an index or a number of devices.
+    """
     if devices is None:
         kind = _accelerator_type()
         return tuple(torch.device(kind, index) for index in range(_count(kind))) or (CPU,)

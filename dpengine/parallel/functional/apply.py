@@ -34,16 +34,43 @@ def parallel_apply(
     kwargs_tup: Sequence[Mapping[str, Any]] | None = None,
     devices: Sequence[Device | None] | str | None = None,
 ) -> list[Any]:
-    """Call `callables[i](*inputs[i], **kwargs_tup[i])` on a thread each, and list the results.
+    """Call `callables[i](*inputs[i], **kwargs_tup[i])` for each input, each on its own thread.
 
-    One function may stand for all. An input that is not a list or tuple is the only positional
-    argument. With fewer inputs than callables, the last callables stay idle.
+    Each call runs with its device as the current device. It also gets the caller's grad mode,
+    autocast, saved-tensor hooks and torch modes. The calls may use `all_gather`, `all_sum` and
+    `SyncBatchNorm`.
 
-    Each call has its device current (by default, that of its tensors or its module) and runs under
-    the caller's grad mode and autocast.
+    A model's replicas run one at a time in its first call. They always do so if they draw from a
+    random generator that they share. An exception in a call reaches you unchanged, with a note
+    that names the replica.
 
-    A model's replicas run one at a time in its first call, and always if they share a generator
-    that they draw from. The calls may use `all_gather`, `all_sum` and `SyncBatchNorm`.
+    Args:
+        callables: The replicas or other callables, or one function for all inputs. If there are
+            more callables than inputs, the last ones stay idle. torch's keyword `modules` works
+            too.
+        inputs: For each call, a list or a tuple of positional arguments. Any other value is the
+            call's only positional argument.
+        kwargs_tup: For each call, a mapping of keyword arguments.
+        devices: The device of each call. The default is the device of its module or its tensors.
+
+    Returns:
+        The result of each call, in the order of the inputs.
+
+    Raises:
+        UsageError: If `callables` is a single module, or if the lengths of the lists do not match.
+
+    Example:
+        ```python
+        import torch
+
+        import dpengine as dp
+
+        model, devices = torch.nn.Linear(8, 3), ["cpu", "cpu"]
+        shards = dp.scatter(torch.randn(5, 8), devices)
+        outputs = dp.parallel_apply(dp.replicate(model, devices), shards)
+        dp.gather(outputs, devices[0]).sum().backward()
+        assert model.weight.grad is not None
+        ```
     """
     if kwargs_tup is None:
         kwargs_tup = [{}] * len(inputs)

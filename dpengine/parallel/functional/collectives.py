@@ -13,29 +13,66 @@ from dpengine.parallel.threads.rendezvous import current_member
 
 
 def all_gather(tensor: Tensor) -> Tensor:
-    """In a forward or a step: every replica's rows, in sample order. Differentiable.
+    """Give each replica the rows of all replicas. The result is differentiable.
 
-    The replicas may have different numbers of rows, or none. 0-d tensors are stacked into a
-    vector. Outside a parallel call it returns `tensor`, so the same model runs on one device.
+    Call it in a model's forward or in a step function. Every replica must make the same calls of
+    `all_gather` and `all_sum`, in the same order. A replica that is idle, or has already returned,
+    is left out. Under gradient accumulation, a call sees only one round.
 
-        keys = dp.all_gather(keys)  # every replica now adds the same keys to its queue
+    Args:
+        tensor: This replica's rows. The replicas may have different numbers of rows, or none. A
+            0-d tensor counts as one row.
 
-    Every replica must make the same calls of `all_gather` and `all_sum`, in the same order. One
-    that is idle, or has returned, is left out. Under accumulation, a call sees only one round.
+    Returns:
+        All rows, concatenated in sample order. Outside a parallel call, the result is `tensor`
+            itself, so the same model also runs on one device.
+
+    Raises:
+        UsageError: If `tensor` is not a dense tensor, or if the replicas' calls do not match.
+
+    Example:
+        ```python
+        import torch
+
+        import dpengine as dp
+
+        shards = [torch.tensor([1.0, 2.0]), torch.tensor([3.0])]
+        first, second = dp.parallel_apply(dp.all_gather, shards)
+        assert first.tolist() == second.tolist() == [1, 2, 3]
+        ```
     """
     return _collect("dp.all_gather", tensor)
 
 
 def all_sum(tensor: Tensor) -> Tensor:
-    """In a forward or a step: the sum of every replica's tensor. Differentiable.
+    """Give each replica the sum of all replicas' tensors. The result is differentiable.
 
-    The shapes must be equal. The dtype is kept, so for booleans it is a logical or. Outside a
-    parallel call it returns `tensor`, and the other rules of `all_gather` hold too.
+    Call it in a model's forward or in a step function, under the same rules as `all_gather`. Pass
+    only sums over the replica's own samples. A value that is already the same on every replica
+    would be multiplied by the number of replicas.
 
-        mean = dp.all_sum(x.sum(0)) / dp.all_sum(torch.full((), len(x), device=x.device))
+    Args:
+        tensor: This replica's part of the sum. It must have the same shape on every replica.
 
-    Pass only sums over the replica's own samples. A value that is already the same on every
-    replica would be multiplied by their number.
+    Returns:
+        The sum, in the dtype of `tensor`. For booleans, it is the logical or. Outside a parallel
+            call, the result is `tensor` itself.
+
+    Raises:
+        UsageError: If `tensor` is not a dense tensor, or if the replicas' calls do not match.
+
+    Example:
+        ```python
+        import torch
+
+        import dpengine as dp
+
+        def mean_of_all(x):
+            return dp.all_sum(x.sum(0)) / dp.all_sum(torch.full((), len(x), device=x.device))
+
+        first, second = dp.parallel_apply(mean_of_all, [torch.tensor([1.0, 2.0]), torch.zeros(1)])
+        assert first == second == 1
+        ```
     """
     return _collect("dp.all_sum", tensor)
 

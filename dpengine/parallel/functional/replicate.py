@@ -29,13 +29,25 @@ M = TypeVar("M", bound=nn.Module)
 
 @with_torch_keywords(network="module")
 def replicate(module: M, devices: Devices, detach: bool = False) -> list[M]:
-    """One replica of `module` per device, with the weights that it has now.
+    """Make one replica of a module for each device, with the module's present weights.
 
-    Gradients of the replicas' weights are summed into the module's own, unless `detach` is set.
-    Replicas on the module's device share its weights' storage, and if the first replica is there
-    it shares the buffers too, so BatchNorm statistics come from it. Replicate again after each
-    update: nothing refreshes a replica. The replicas of a `SyncBatchNorm` are synced when
-    `parallel_apply` calls them.
+    Nothing refreshes a replica, so call `replicate` again after each optimizer update.
+
+    Replicas on the module's own device share the storage of its weights. If the first replica is
+    on that device, it shares the buffers too, so BatchNorm's running statistics come from the
+    first shard. The replicas of a `SyncBatchNorm` are synced when `parallel_apply` calls them.
+
+    Args:
+        module: The model. torch's keyword `network` works too.
+        devices: The devices, in any form that `resolve_devices` accepts.
+        detach: With False, the replicas' gradients are summed into the module's own. With True,
+            no gradient flows back to the module.
+
+    Returns:
+        The replicas, in the order of the devices.
+
+    Raises:
+        UsageError: If `module` is not a `torch.nn.Module`, or if a device does not exist.
     """
     if not isinstance(module, nn.Module):
         raise UsageError(f"replicate needs a torch.nn.Module, not a {type(module).__name__}.")

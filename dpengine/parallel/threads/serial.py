@@ -22,7 +22,14 @@ _debugging = ContextVar("one_at_a_time", default=False)
 
 @contextmanager
 def one_at_a_time() -> Iterator[None]:
-    """Inside, replicas run one at a time: for a debugger, or for code that isn't thread-safe."""
+    """Make the replicas run one at a time, inside a `with` block.
+
+    Use it with a debugger, or for code that is not thread-safe. Inside the block, replicas wait
+    for each other at a collective without a time limit.
+
+    Yields:
+        Nothing. Write `with dp.one_at_a_time():` around the call of `fit` or of the model.
+    """
     token = _debugging.set(True)
     try:
         yield

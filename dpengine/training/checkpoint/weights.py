@@ -42,10 +42,37 @@ class WeightsReport:
 def load_weights(
     model: nn.Module, source: str | os.PathLike[str] | Mapping[str, Any]
 ) -> WeightsReport:
-    """Load what fits from a state dict or a checkpoint, for fine-tuning, and print what didn't.
+    """Load the weights that fit a model, and print which did not fit. Use it for fine-tuning.
 
-    The "module." of wrappers, and the "_orig_mod." of compiled modules at any depth, are matched
-    to the model's own keys.
+    The keys may differ from the model's in the `module.` prefix of `DataParallel` and DDP, and in
+    the `_orig_mod.` that `torch.compile` adds at any depth.
+
+    Args:
+        model: The model to load the weights into.
+        source: A state dict or a checkpoint, or the path of a file with one, in torch's format or
+            as `.safetensors`. In another program's checkpoint, the state dict may be under the
+            key `"model"`, `"state_dict"` or `"model_state_dict"`.
+
+    Returns:
+        A report with four lists of keys. `loaded` lists the keys that were loaded. `missing` lists
+            those that only the model has, and `unexpected` those that only the source has.
+            `mismatched` lists those whose shapes differ. Missing and mismatched weights keep their
+            values.
+
+    Raises:
+        UsageError: If the file is missing or holds no state dict, or if none of the weights fits.
+
+    Example:
+        ```python
+        from torch import nn
+
+        import dpengine as dp
+
+        pretrained = nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 10))
+        model = nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 3))  # with a new head
+        report = dp.load_weights(model, pretrained.state_dict())
+        assert report.mismatched == ["1.weight", "1.bias"]
+        ```
     """
     own, (saved, left_out) = model.state_dict(), _weights_in(source)
     keys = _matching_keys([*saved, *left_out], own)
@@ -72,7 +99,7 @@ def load_weights(
 
 
 def model_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """Its weights for inference: with an optimizer that has an eval mode, those of that mode."""
+    """A checkpoint's weights for inference: those of the optimizer's eval mode, if it has one."""
     weights: dict[str, Any] = copy.copy(checkpoint["model"])
     weights.update(checkpoint.get("evaluated_model") or {})
     return weights
@@ -113,7 +140,7 @@ def _safetensors(path: Path) -> dict[str, Tensor]:
 
 
 def _matching_keys(saved: list[str], own: Mapping[str, Any]) -> dict[str, str]:
-    """For each saved key, the model's: by the choice of wrappers that matches the most."""
+    """Map each saved key to the model's, adding or removing prefixes so that most keys match."""
     own_keys = {plain_key(name): name for name in own}
     choices = [
         [prefix + name for name in names]
@@ -125,7 +152,7 @@ def _matching_keys(saved: list[str], own: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _unwrapped(names: list[str]) -> list[list[str]]:
-    """As they are, and with one wrapper after another taken off while every name has it."""
+    """The names as they are, and again after removing each wrapper prefix that all of them have."""
     if names and all(name.startswith(_WRAPPER) for name in names):
         return [names, *_unwrapped([name.removeprefix(_WRAPPER) for name in names])]
     return [names]

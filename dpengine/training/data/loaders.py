@@ -50,7 +50,19 @@ class Joined:
 
 
 class Capped(Wrapper):
-    """A loader whose every pass ends after at most `batches` batches."""
+    """A loader that ends each pass over another loader after a number of batches.
+
+    Use it to shorten epochs or validation, or to divide an endless stream into epochs. Each pass
+    iterates over `loader` anew, so a loader that does not shuffle gives the same batches each time.
+
+    Args:
+        loader: Any iterable of batches.
+        batches: The largest number of batches in one pass.
+
+    Raises:
+        UsageError: If `loader` is empty or is not an iterable of batches, or if `batches` is not
+            a whole number above zero.
+    """
 
     def __init__(self, loader: Iterable[Any], batches: int) -> None:
         require_loader(loader, "loader")
@@ -68,7 +80,18 @@ class Capped(Wrapper):
 
 
 class Sharded(Wrapper):
-    """Marks a loader that gives each process its own data, so that none of it is left to others."""
+    """Marks a loader that already gives each process of a torchrun job its own data.
+
+    Each process then uses every batch of its loader, and the Engine does not divide the batches
+    among the processes again. The loaders may end at different times. A loader with a
+    `DistributedSampler` does not need this mark.
+
+    Args:
+        loader: This process's loader, such as a stream that divides itself. It may be empty.
+
+    Raises:
+        UsageError: If `loader` is not an iterable of batches.
+    """
 
     def __init__(self, loader: Iterable[Any]) -> None:
         if not isinstance(loader, Sized) or length_of(loader) != 0:  # one shard may be empty

@@ -17,13 +17,35 @@ _MOST_PASSES = 2**16  # that an epoch of unknown length numbers apart from the n
 
 
 class Zip(loaders.Joined):
-    """Several loaders as one, whose batches hold a batch of each.
+    """Joins several loaders into one, whose batches hold one batch from each loader.
 
-    `Zip(labelled, unlabelled)` gives tuples, and `Zip(labelled=..., unlabelled=...)` gives dicts.
-    An epoch lasts as long as the longest loader. A shorter one starts again, with a new shuffle
-    and a new number for its sampler's `set_epoch`. With `shortest`, the first to end ends it.
+    An epoch lasts as long as the longest loader. A shorter loader starts again, with a new shuffle
+    and a new number for its sampler's `set_epoch`.
 
-    The parts differ in size, so give each term of the loss its own count, with `dp.Mean`.
+    The parts of a batch may differ in size, so give each term of the loss its own count with
+    `dp.Mean`.
+
+    Args:
+        *loaders: The loaders, by position. Each batch is then a tuple.
+        shortest: Whether the epoch ends as soon as one loader ends.
+        **named: The loaders, by name. Each batch is then a dict with these keys.
+
+    Raises:
+        UsageError: If loaders are given both by position and by name, or if one is empty or is an
+            iterator that can be read only once.
+
+    Example:
+        ```python
+        import torch
+
+        import dpengine as dp
+
+        labelled = [(torch.randn(4, 8), torch.randint(3, (4,))) for _ in range(2)]
+        unlabelled = [torch.randn(16, 8) for _ in range(6)]
+        loader = dp.Zip(labelled=labelled, unlabelled=unlabelled)
+        assert len(loader) == 6
+        assert next(iter(loader))["unlabelled"].shape == (16, 8)
+        ```
     """
 
     def __init__(

@@ -32,10 +32,31 @@ _FUNCTIONS = _BY_TARGET | _BY_ROW | _BY_ELEMENT
 
 
 def counted(criterion: Callable[..., Any], output: Any, target: Any) -> Quantity | Tensor:
-    """`criterion(output, target)`, as a `Mean` with the count that it divided by, or a `Sum`.
+    """Call a criterion, and attach the count that it divided by. `loss=` does the same.
 
-    Knows torch's two-argument criteria: as modules, subclasses, functions or partials of them.
-    The result of any other criterion is returned as it is.
+    For cross-entropy, for example, the count is the number of targets that are not ignored, or
+    the sum of their class weights.
+
+    Args:
+        criterion: One of torch's criteria that take two arguments. It may be a module, a subclass
+            of one, a function, or a `functools.partial` of such a function.
+        output: The model's output, which is the criterion's first argument.
+        target: The criterion's second argument.
+
+    Returns:
+        A `dp.Mean`, or a `dp.Sum` if the criterion has `reduction="sum"`. The result of any other
+            criterion, such as your own function, is returned as it is and has no count.
+
+    Example:
+        ```python
+        import torch
+        from torch.nn import functional as F
+
+        import dpengine as dp
+
+        labels = torch.tensor([0, 2, -100, 1])  # cross-entropy ignores the label -100
+        print(dp.counted(F.cross_entropy, torch.randn(4, 3), labels))  # a Mean with a count of 3
+        ```
     """
     value: Tensor = criterion(output, target)
     function, options = _identify(criterion)

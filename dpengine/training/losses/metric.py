@@ -18,10 +18,21 @@ _IS_DISTRIBUTED = "distributed_available_fn"
 
 
 class Metric(Quantity):
-    """Report this from a step in place of calling `metric.update(*args, **kwargs)`.
+    """Reports a score from a metric object, such as one from torchmetrics.
 
-    The Engine makes that call on its own thread, batch by batch, with the arguments on the metric's
-    device. The score is `compute()` over a training step, or over a whole evaluation.
+    Return it from a step function under a name of its own, in place of calling
+    `metric.update(*args, **kwargs)`. The Engine makes that call on its own thread, for one batch
+    after another. The score is `metric.compute()` over one training step, or over a whole
+    evaluation. A `Metric` cannot be scaled or added to other terms.
+
+    Args:
+        metric: An object with the methods `update`, `compute` and `reset`.
+        *args: The positional arguments for `update`. They are detached, and moved to the metric's
+            `device`, or to the CPU if it has none.
+        **kwargs: The keyword arguments for `update`, which are treated in the same way.
+
+    Raises:
+        UsageError: If `metric` lacks one of the three methods.
     """
 
     def __init__(self, metric: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -35,7 +46,7 @@ class Metric(Quantity):
 
 
 class Metrics:
-    """Those of one step or evaluation. The first object under each name gets all its updates."""
+    """The metrics of one step or evaluation. The first object under a name gets all its updates."""
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -51,7 +62,7 @@ class Metrics:
         self._fresh.append((name, update.args, update.kwargs))
 
     def update(self) -> None:
-        """With every process's arguments."""
+        """Call each metric's `update` with the arguments from every process."""
         updates = chain(self._waiting, *self._world.exchange("updating metrics", self._fresh))
         self._fresh, self._waiting = [], []
         for name, args, kwargs in updates:
@@ -69,7 +80,7 @@ class Metrics:
         return results
 
     def _compute(self, metric: Any) -> Any:
-        """torchmetrics would gather from all processes what each already has."""
+        """Turn off torchmetrics' own gathering, because each process already has every update."""
         parts = metric.modules() if self._world.size > 1 and isinstance(metric, nn.Module) else []
         with ExitStack() as stack:
             for part in parts:

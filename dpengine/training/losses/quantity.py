@@ -24,7 +24,7 @@ class Term(NamedTuple):
 
 
 class Quantity:
-    """A sum of terms, each of which merges by its own rule. `Mean` and `Sum` add up to one."""
+    """A sum of terms, each of which merges by its own rule. Adding `Mean`s and `Sum`s gives one."""
 
     __array_ufunc__ = None  # makes numpy's scalars defer to the operators here
 
@@ -34,7 +34,7 @@ class Quantity:
 
     @property
     def value(self) -> Any:
-        """The terms added up: after `gather`, the loss to call `backward` on."""
+        """The sum of the terms. After `dp.gather`, this is the loss to call `backward` on."""
         first, *rest = (
             _whole([t]).value if isinstance(t.value, Deferred) else t.value for t in self.terms
         )
@@ -82,7 +82,38 @@ class Quantity:
 
 
 class Mean(Quantity):
-    """`value` is a mean over `count` things. Means merge by count; a count of 0 is left out."""
+    """A mean together with its count, so that shards of different sizes merge exactly.
+
+    Return it from a step function, as the loss or as a value to report. The means of all shards
+    are weighted by their counts. Terms can be added and scaled, as in
+    `dp.Mean(a, points) + 0.4 * dp.Mean(b, boxes)`.
+
+    Return the same terms for every batch. Use `dp.Mean(0.0, 0)` for a term that does not apply.
+
+    Args:
+        value: The mean over this shard, as a tensor or a number.
+        count: The number of items that the mean is over, such as `len(x)` or `mask.sum()`. With a
+            count of 0, the term is left out, even if its value is NaN.
+
+    Raises:
+        UsageError: If `value` is not a tensor or a number, or if `count` is not one number. A
+            negative or infinite count raises it when the terms are merged.
+
+    Example:
+        ```python
+        import torch
+
+        import dpengine as dp
+
+        def step(model, batch):
+            x, target = batch
+            errors = (model(x) - target).abs()
+            return dp.Mean(errors.mean(), errors.numel())
+
+        batches = [(torch.randn(n, 8), torch.randn(n, 1)) for n in (3, 100)]
+        dp.Engine(torch.nn.Linear(8, 1), ["cpu", "cpu"], step=step).fit(batches)
+        ```
+    """
 
     def __init__(self, value: Number, count: Number) -> None:
         is_single = count.numel() == 1 if isinstance(count, Tensor) else isinstance(count, Real)
@@ -95,7 +126,35 @@ class Mean(Quantity):
 
 
 class Sum(Quantity):
-    """`value` is added up. `finish` turns the total into a score, or a mapping of scores."""
+    """A value that is added up over devices and batches.
+
+    Return it from a step function, as the loss or as a value to report.
+
+    Args:
+        value: The sum over this shard, as a number or a tensor. A reported tensor may have any
+            shape, such as that of a confusion matrix.
+        finish: A function that turns the total into a score, or into a mapping of scores. A `Sum`
+            with `finish` cannot be scaled or added to other terms.
+
+    Raises:
+        UsageError: If `value` is not a tensor or a number.
+
+    Example:
+        ```python
+        import torch
+
+        import dpengine as dp
+
+        def step(model, batch):
+            x, labels = batch
+            cells = 3 * labels + model(x).argmax(1)
+            confusion = torch.bincount(cells, minlength=9).view(3, 3)
+            return {"accuracy": dp.Sum(confusion, finish=lambda total: total.trace() / total.sum())}
+
+        batches = [(torch.randn(n, 8), torch.randint(3, (n,))) for n in (3, 100)]
+        print(dp.Engine(torch.nn.Linear(8, 3), ["cpu", "cpu"]).evaluate(batches, step))
+        ```
+    """
 
     def __init__(self, value: Number, finish: Callable[[Any], Any] | None = None) -> None:
         super().__init__([Term("Sum", _checked(value, "Sum"))], finish)

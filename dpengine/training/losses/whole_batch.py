@@ -23,8 +23,31 @@ from dpengine.training.losses.report import Report
 class WholeBatch(nn.Module):
     """Wraps a loss function that must see all devices' samples at once, such as Dice or InfoNCE.
 
-    Pass it as `loss=`, or call it in a step and return the result, alone or added to other terms.
-    Its arguments are gathered on the first device, and `function` is called there, once.
+    Pass it as `loss=`. Or call it in a step function and return the result, alone or added to
+    other terms. The replicas' arguments are gathered on the first device, and `function` is called
+    there once.
+
+    The function sees one round at a time, both under gradient accumulation and in evaluation.
+
+    Args:
+        function: The loss function or module. It returns the loss as a tensor.
+
+    Raises:
+        UsageError: If `function` is a class or cannot be called.
+
+    Example:
+        ```python
+        import torch
+
+        import dpengine as dp
+
+        def dice(logits, target):
+            predicted = logits.sigmoid()
+            return 1 - 2 * (predicted * target).sum() / (predicted + target).sum()
+
+        batches = [(torch.randn(4, 8), torch.rand(4, 1).round()) for _ in range(2)]
+        dp.Engine(torch.nn.Linear(8, 1), ["cpu", "cpu"], loss=dp.WholeBatch(dice)).fit(batches)
+        ```
     """
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
@@ -37,6 +60,18 @@ class WholeBatch(nn.Module):
         self.function = function
 
     def forward(self, *args: Any, **kwargs: Any) -> Quantity:
+        """Record this replica's arguments. The function is called later, with those of all.
+
+        Args:
+            *args: The function's positional arguments. They are joined by the rules of
+                `dp.gather`, but numbers and 0-d tensors are settings and come from the first
+                device. For a sparse tensor, pass its features.
+            **kwargs: The function's keyword arguments, which are joined in the same way.
+
+        Returns:
+            A term to return from the step function. It is not a tensor, but you can scale it and
+                add it to other terms.
+        """
         return Quantity([Term("WholeBatch", Deferred(self.function, args, kwargs))])
 
 

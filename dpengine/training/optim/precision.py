@@ -17,9 +17,19 @@ _STEPS_UNTIL_DOUBLED = 2000
 
 @dataclass(frozen=True)
 class Precision:
-    """For `precision=`, where the name alone is not enough: `Precision("fp16", loss_scale=128)`.
+    """A precision together with its loss scale, for the Engine's `precision=`.
 
-    By default the scale is "dynamic" for fp16, and otherwise 1.
+    You need it only to choose the scale, as in `dp.Precision("fp16", loss_scale=128)`.
+
+    Args:
+        name: `"fp32"`, `"bf16"` or `"fp16"`.
+        loss_scale: A fixed factor for the loss, or `"dynamic"`. The default is `"dynamic"` for
+            fp16, and otherwise 1. As in torch's `GradScaler`, a dynamic scale starts at 65,536, is
+            halved when the gradient overflows, and is doubled after 2,000 good steps. With a
+            fixed scale, a step that overflows counts as a step that is not finite.
+
+    Raises:
+        UsageError: If the name is unknown, or the scale is not above zero.
     """
 
     name: str = "fp32"
@@ -35,7 +45,7 @@ class Precision:
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """Autocast's, if it is on."""
+        """The dtype for autocast, or None for fp32."""
         return _DTYPES[self.name]
 
 

@@ -18,10 +18,33 @@ def warmup_and_decay(
     power: float = 0.9,
     final: float = 0.01,
 ) -> Callable[[Optimizer, int], LRScheduler]:
-    """For `scheduler=`: the rate rises in a line to the optimizer's own, then decays to the end.
+    """Make a learning rate schedule with a linear warm-up and then a decay.
 
-    `warmup` is a number of steps, or below 1 a fraction of the run. Polynomial decay has the given
-    `power`; it and the cosine end at 0. Exponential decay ends at `final` times the peak.
+    The rate rises to the optimizer's own rate, and then decays until the end of the run. So the
+    Engine must know the run's length: use a loader with a length, or pass `steps=` to `fit`.
+
+    Args:
+        decay: The shape of the decay. `"polynomial"` and `"cosine"` end at a rate of 0.
+        warmup: The number of warm-up steps. A value below 1 is a fraction of the run.
+        power: The exponent of the polynomial decay.
+        final: The rate at which the exponential decay ends, as a fraction of the highest rate.
+
+    Returns:
+        A function `(optimizer, total_steps)` that builds the scheduler. Pass it as `scheduler=`.
+
+    Raises:
+        UsageError: If `decay` is unknown, or a number is out of its range.
+
+    Example:
+        ```python
+        import torch
+
+        import dpengine as dp
+
+        batches = [(torch.randn(4, 8), torch.randn(4, 1)) for _ in range(10)]
+        schedule = dp.warmup_and_decay("cosine", warmup=0.2)
+        dp.Engine(torch.nn.Linear(8, 1), loss=torch.nn.MSELoss(), scheduler=schedule).fit(batches)
+        ```
     """
     if decay not in _DECAYS:
         raise UsageError(f"decay must be one of {list(_DECAYS)}, not {decay!r}.")

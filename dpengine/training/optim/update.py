@@ -10,19 +10,46 @@ from dpengine.training.step_functions import Step
 
 @dataclass(frozen=True)
 class Update:
-    """A loss and the optimizer that it trains, for `Engine(..., updates=[...])`.
+    """One loss and the optimizer that minimizes it, for `Engine(..., updates=[...])`.
 
-    A step makes the updates that are due, in order, on the same batches. Each sees the weights
-    that the one before it left.
+    Each step makes the updates that are due, in order and on the same batches. An update sees the
+    weights that the previous update left. To validate such a run, give `dp.hooks.Validation` a
+    step function.
 
     Args:
-        step: `step(replica, batch)`, as for the Engine.
-        optimizer: One or several. Only their parameters get gradients from this loss.
-        name: For tags such as `train/<name>/loss`. Among several, the default is its position.
-        every: With 5, it is due in steps 5, 10 and so on, counted from 1.
-        scheduler: As for the Engine. It counts this update's turns, and not the run's steps.
-        clip_norm: The largest norm of the summed gradient.
-        closure: Call `optimizer.step(closure)`, as SAM needs. LBFGS gets a closure without it.
+        step: The step function, called as `step(replica, batch)`, as for the Engine.
+        optimizer: One optimizer or a list of them. Only their parameters get gradients from this
+            loss.
+        name: The name in tags such as `train/<name>/loss`. If there are several updates, the
+            default is the position in the list, counted from 0.
+        every: How often the update is due. With 5, it runs in steps 5, 10 and so on, counted
+            from 1.
+        scheduler: As for the Engine, but it counts only the steps in which this update is due.
+        clip_norm: The norm to which the summed, unscaled gradient is clipped.
+        closure: Whether to call `optimizer.step(closure)`, as sharpness-aware minimization (SAM)
+            needs. An optimizer that requires a closure, such as LBFGS, always gets one.
+
+    Raises:
+        UsageError: If there is no optimizer, or if `every` or `name` is not valid.
+
+    Example:
+        ```python
+        import torch
+
+        import dpengine as dp
+
+        model = torch.nn.ModuleDict({name: torch.nn.Linear(8, 1) for name in ("fast", "slow")})
+
+        def update(name, every):
+            def step(replica, batch):
+                return dp.counted(torch.nn.MSELoss(), replica[name](batch[0]), batch[1])
+
+            optimizer = torch.optim.SGD(model[name].parameters(), lr=0.1)
+            return dp.Update(step, optimizer, name=name, every=every)
+
+        batches = [(torch.randn(4, 8), torch.randn(4, 1)) for _ in range(4)]
+        dp.Engine(model, updates=[update("fast", 1), update("slow", 2)]).fit(batches)
+        ```
     """
 
     step: Step
