@@ -63,8 +63,8 @@ class Engine:
     With neither `step` nor `loss`, each batch must be a mapping. The Engine then calls
     `model(**batch)`, and the model returns the loss.
 
-    A step takes one batch for each device, so an epoch has fewer steps than the loader has
-    batches. Pass `scheduler` as a function to get a schedule of the right length.
+    By default a step takes one batch for each device, so an epoch has fewer steps than the loader
+    has batches. Pass `scheduler` as a function to get a schedule of the right length.
 
     Args:
         model: The model to train. It is moved to the first device and trained in place. The keys

@@ -47,7 +47,7 @@ class World:
 
     @property
     def signal(self) -> int | None:
-        """One that any process has received. All learn of it at the same exchange."""
+        """A signal that any process has received. All processes learn of it at one exchange."""
         return self.own_signal
 
     def forget_signal(self) -> None:
@@ -125,7 +125,7 @@ class World:
         return loader
 
     def rounds(self, batches: Iterable[Any]) -> Iterator[list[Shard]]:
-        """At most one batch for each replica."""
+        """Group the batches into rounds, with at most one batch for each replica."""
         remaining = iter(batches)
         while shards := [Shard(batch, 1) for batch in islice(remaining, self.width)]:
             yield shards
@@ -134,11 +134,11 @@ class World:
         return split(batch, self.width)
 
     def own(self, shards: Sequence[Shard]) -> Sequence[Shard]:
-        """Those that this process runs."""
+        """The shards that this process runs."""
         return shards
 
     def loaded(self, batches: list[Any]) -> list[Any]:
-        """Those of a dealt loader's batches that this process has."""
+        """Select the batches that this process has loaded, from those of a `deal` loader."""
         return batches
 
     def require_same(self, batches: Sequence[Any]) -> None:

@@ -76,5 +76,5 @@ def _described(device: torch.device) -> str:
 
 
 def _settings(defaults: dict[str, Any]) -> dict[str, Any]:
-    """Without the many switches that are off."""
+    """An optimizer's settings, without the many switches that are off."""
     return {name: x for name, x in defaults.items() if x is not None and x is not False}

@@ -39,7 +39,7 @@ class HookList:
             method(state)
 
     def call_despite_errors(self, event: str, state: object) -> None:
-        """Raise the first error only when every hook has had its turn, for a checkpoint to hold."""
+        """Call every hook before raising the first error, so that a checkpoint is complete."""
         remaining = iter(self._methods[event])
         try:
             for method in remaining:
@@ -53,7 +53,7 @@ class HookList:
             raise
 
     def without_loading(self) -> list[str]:
-        """The hooks that save state which they can't take back."""
+        """The hooks that save state but can't load it."""
         return [type(x).__name__ for _, x in self._stateful() if not hasattr(x, "load_state_dict")]
 
     def state_dict(self) -> dict[str, Any]:

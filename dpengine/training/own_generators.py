@@ -51,7 +51,7 @@ def _kind(generator: Any) -> str:
 
 
 def _state_of(generator: Any) -> Any:
-    """In types that a weights-only load accepts."""
+    """A generator's state, in types that a weights-only load accepts."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, random.Random):

@@ -114,7 +114,7 @@ class Run:
         call(event, state)
 
     def evaluation_step(self, step: Step | None, gradients: bool | None) -> LearnerStep:
-        """By default, that of the `Validation` hook, and otherwise training's."""
+        """The step function to evaluate: `step`, or the `Validation` hook's, or training's."""
         step = step or self.validation.step
         if step is None and self.plans[0].optimization.owns_its_gradients:
             raise UsageError(

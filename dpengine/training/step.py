@@ -214,6 +214,6 @@ class TrainStep:
             self._replicas.roll_back()
 
     def _must_wait_for_counts(self) -> bool:
-        """Without that wait, a count of 0 can give NaN gradients, and the step is repeated."""
+        """Whether to read the counts before backward. If not, a 0 can give NaNs and a retry."""
         gradients_are_watched = self._reducer.has_user_hooks or torch.is_anomaly_enabled()
         return gradients_are_watched or self._steps_made < self._cautious_until

@@ -35,11 +35,11 @@ class Updates:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        """Each once, although updates may share one."""
+        """All optimizers, each listed once, although updates may share one."""
         return list({id(x): x for each in self for x in each.optimization.optimizers}.values())
 
     def due(self, step: int) -> list[TrainStep]:
-        """Those that step number `step`, counted from 1, has yet to make."""
+        """The updates that step number `step`, counted from 1, has yet to make."""
         return [update for update in self._all[self.next :] if step % update.every == 0]
 
     def has_passed(self, update: TrainStep) -> bool:

@@ -100,7 +100,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def tensors_held_by(value: Any) -> list[Tensor]:
-    """Those in the attributes of an object that is not a container."""
+    """The tensors in the attributes of an object that is not a container."""
     if isinstance(value, nn.Module | type | ModuleType):
         return []
     pending, seen = [value], {id(value)}

@@ -62,7 +62,7 @@ class Joiner:
         return self._join_objects(values, path) if tensors_held_by(first) else self._moved(values)
 
     def _join_objects(self, values: Sequence[Any], path: str) -> Any:
-        """Of a type that is unknown, and holds tensors."""
+        """Join objects of an unknown type that hold tensors."""
         first, cls = values[0], type(values[0])
         if isinstance(first, Distribution) and _can_join(first, self.dim):
             return self._join_distributions(values, path)

@@ -30,7 +30,7 @@ class Call(NamedTuple):
 
 
 def plain_forward(layer: nn.Module) -> Callable[..., Any]:
-    """Its class's forward. Given a process group, SyncBatchNorm's would go its own way."""
+    """The layer class's forward. For SyncBatchNorm, it is BatchNorm's, which doesn't sync."""
     forward = type(layer).forward
     return MethodType(
         compat.BatchNorm.forward if forward is nn.SyncBatchNorm.forward else forward, layer

@@ -34,7 +34,7 @@ def synced_forwards(
 
 
 class _SyncedForward:
-    """It holds its layer weakly. A cycle would keep a replica's weights until the next GC."""
+    """A layer's synced forward. It holds the layer weakly, as a cycle would keep weights alive."""
 
     def __init__(self, layer: nn.Module, master: nn.Module | None, name: str, place: Place) -> None:
         self._layer, self._master = weakref.ref(layer), master
@@ -98,7 +98,7 @@ class _Moments(torch.autograd.Function):
 
 
 class _Normalize(torch.autograd.Function):
-    """Unlike torch's kernel for given statistics, it has a gradient for those too."""
+    """Normalizes with given statistics. Unlike torch's kernel, it gives them a gradient too."""
 
     @staticmethod
     def forward(

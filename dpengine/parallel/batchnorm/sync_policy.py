@@ -55,7 +55,7 @@ class SyncPolicy:
         schedule: Schedule,
         is_compiled: bool,
     ) -> Iterator[None]:
-        """Inside, these layers are synced."""
+        """Sync these layers inside the `with` block."""
         if self._world.size == 1 and self._can_fuse(devices):
             synced: SyncedRound = FusedRound(layers, devices, schedule, group)
         else:

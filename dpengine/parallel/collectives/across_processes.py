@@ -16,7 +16,7 @@ from dpengine.parallel.world import World
 
 
 class _News(NamedTuple):
-    """From one process: the parts that its replicas wait with, and what it knows of the order."""
+    """One process's message: its waiting replicas' inputs, and what it knows of the order."""
 
     parts: dict[Key, list[Any]]
     names: dict[Place, str]
@@ -34,7 +34,7 @@ class ScheduleAcross(Schedule):
         """What earlier and later processes bring to the present collective."""
 
     def choose_with_others(self, waiting: Mapping[Key, Mapping[int, Contribution]]) -> Key | None:
-        """With nobody `waiting`, it returns once that is so in every process."""
+        """Choose the next collective. Return None once no replica of any process is waiting."""
         parts = {key: [x.part for _, x in sorted(each.items())] for key, each in waiting.items()}
         names = {place: self.names[place] for place, _ in waiting if place in self.names}
         while True:

@@ -82,5 +82,5 @@ def _kept(leaf: Any) -> Any:
 
 
 def _copied(leaf: Any) -> Any:
-    """It needs a gradient if the first result did, so that the same activations are saved."""
+    """Copy a result. It keeps `requires_grad`, so that the same activations are saved."""
     return torch.clone(leaf) if isinstance(leaf, Tensor) else leaf

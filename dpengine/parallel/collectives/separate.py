@@ -32,7 +32,7 @@ class SeparateCollectives(TensorCollectives):
 
     @property
     def were_called(self) -> bool:
-        """By a replica of any process."""
+        """Whether a replica of any process has called `all_gather` or `all_sum`."""
         return USER_CALLS in self.schedule.names
 
     def _sent(self, tensor: Tensor) -> Tensor:

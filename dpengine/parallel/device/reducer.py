@@ -106,11 +106,11 @@ class Reducer:
         return any(packer.was_late for packer in self.packers)
 
     def gradients(self, replica: int) -> list[Tensor]:
-        """Those that are in the replica's `.grad` now."""
+        """The gradients that are in the replica's `.grad` now."""
         return [grad for grad in map(_grad, self._leaves[replica]) if grad is not None]
 
     def flat_gradients(self, replica: int) -> list[Tensor]:
-        """Those that the replica has put in the buckets."""
+        """The gradients that the replica has put in the buckets."""
         return [flat for each in self._assignments for flat in each.bucket.flat(replica)]
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""From the ways users name devices to devices that exist."""
+"""Turning the user's names for devices into devices that exist."""
 
 from collections.abc import Sequence
 

@@ -144,7 +144,7 @@ def _run(
 
 
 def _problems_of(schedule: Schedule, origin: Origin) -> Iterator[str]:
-    """Unlike the Engine, a call can't be undone and repeated."""
+    """Warnings about this call's collectives. Unlike a step, a call can't be undone and retried."""
     if schedule.misordered:
         yield (
             f"In this call, some replicas reached {schedule.misordered} after the others had "

@@ -31,7 +31,7 @@ _origins: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictiona
 
 
 def origin_of(module: nn.Module) -> Origin:
-    """The same for a module and its replicas."""
+    """The `Origin` that a module and all its replicas share."""
     return _origins.get(module) or _origins.setdefault(module, Origin())
 
 

@@ -109,7 +109,7 @@ def flagged(flags: Mapping[K, Tensor | bool], device: torch.device) -> list[K]:
 
 
 def differs(one: Any, other: Any, rounding: float = 100) -> Tensor | bool:
-    """By more than `rounding` units in the last place of the largest value."""
+    """Whether they differ by more than `rounding` units in the last place of the largest value."""
     if not isinstance(one, Tensor) or not isinstance(other, Tensor):
         return type(one) is not type(other) or repr(one) != repr(other)
     if (one.shape, one.dtype) != (other.shape, other.dtype):

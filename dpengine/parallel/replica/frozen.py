@@ -48,7 +48,7 @@ class FrozenBucket:
             self._versions = self._read_versions()
 
     def _read_versions(self) -> list[int]:
-        """Of the clones' copies too, since forward may write those."""
+        """Read the version counters, also of the copies, because forward may write those."""
         return list(map(compat.version, self._tensors))
 
 

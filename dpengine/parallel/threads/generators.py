@@ -31,7 +31,7 @@ class _Generator(NamedTuple):
 
 
 class Generators:
-    """Those of the given accelerators, after the `host`'s. Other devices are never touched."""
+    """The `host`'s generators, then those of the given accelerators. No other device is touched."""
 
     def __init__(self, devices: Iterable[torch.device], host: bool = True) -> None:
         accelerators = [device for device in dict.fromkeys(devices) if device.type != "cpu"]
@@ -45,7 +45,7 @@ class Generators:
         return [generator.get_state() for generator in self._all]
 
     def restore(self, states: States) -> None:
-        """Of states that were captured on more or fewer devices, those that match are used."""
+        """Set the states. If they come from more or fewer devices, use those that match."""
         for generator, state in zip(self._all, states, strict=False):
             generator.set_state(state)
 

@@ -112,7 +112,7 @@ class ReplicaThreadPool:
                 torch.set_num_threads(cores)
 
     def wait(self) -> None:
-        """Until every job has ended. Outside `run`, only an `Abort` can have left any."""
+        """Wait until every job has ended. Only an `Abort` can leave jobs running after `run`."""
         while self._handed_out:
             # Not in one wait: Python would miss a signal that came just before it began.
             if self._handed_out[-1].has_ended(within=0.1):
@@ -252,6 +252,6 @@ def _dismiss(
 
 
 def _let_threads_end() -> None:
-    """One that is freeing a tensor while Python shuts down aborts the process."""
+    """Join old threads. A thread that frees a tensor as Python shuts down aborts the process."""
     for thread in _dismissed:
         thread.join(1)

@@ -50,7 +50,7 @@ class RetryStep(RaisedOnAllRanks):
 
 
 class ObservedBehavior:
-    """What has been seen of some code that replicas run."""
+    """What the code that replicas run has been seen to do."""
 
     def __init__(self) -> None:
         self.has_run = False
@@ -168,7 +168,7 @@ class SerialPolicy:
 
 @lru_cache(maxsize=64)
 def _generators_of(devices: tuple[torch.device, ...]) -> tuple[Generators, dict[int, Generators]]:
-    """Those that replicas share, and those that a replica has to itself."""
+    """The generators that replicas share, and those that a replica has to itself."""
     shared = Generators(device for device in devices if devices.count(device) > 1)
     alone = [i for i, x in enumerate(devices) if x.type != "cpu" and devices.count(x) == 1]
     return shared, {index: Generators([devices[index]], host=False) for index in alone}

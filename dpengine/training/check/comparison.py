@@ -94,7 +94,7 @@ def _tolerance(weights: Iterable[Tensor]) -> float:
 
 
 class _Comparison:
-    """Of one update's gradient. Every update is tried on the weights as they are."""
+    """Compares one update's gradient with one device's. Every update sees the present weights."""
 
     def __init__(self, run: Run, plan: UpdatePlan, report: CheckReport) -> None:
         self._run, self._learner, self._plan, self._report = run, run.learner, plan, report

@@ -85,7 +85,7 @@ class Findings:
 
 
 def _size(batch: Any, without_ignored: bool) -> int:
-    """In numbers, as a stand-in for both the work and the things that a loss averages over."""
+    """Count a batch's elements, to estimate both its work and the count of its loss."""
     size = 0
     for leaf in leaves(move(batch, CPU)):
         if callable(as_dict := getattr(leaf, "to_dict", None)):  # a batch of graphs

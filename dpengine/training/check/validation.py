@@ -27,7 +27,7 @@ class ValidationCheck:
         self.notes: list[str] = []
 
     def add(self, batches: Sequence[Any], is_real: bool) -> None:
-        """Unless it `is_real`, the user may never validate this way, so only its writes count."""
+        """Check one round. Unless it `is_real` validation, check only what it writes."""
         run, whole = self._run, reference.as_one(batches)
         try:
             runner, scores = self._scores(batches, run.runner.devices, run.runner.sharder.split)

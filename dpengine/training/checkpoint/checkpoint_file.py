@@ -79,7 +79,7 @@ def require_savable(contents: Any) -> None:
 
 
 def savable_part(contents: dict[str, Any]) -> dict[str, Any]:
-    """Without the hooks', the loader's and the schedulers' state, where that can't be saved."""
+    """The contents without any state of hooks, the loader or schedulers that can't be saved."""
 
     def can_save(value: Any) -> bool:
         with suppress(UsageError):

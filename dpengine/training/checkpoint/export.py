@@ -25,7 +25,7 @@ def scored_weights(contents: dict[str, Any], averages: Iterable[str]) -> dict[st
 
 
 def with_averages(weights: dict[str, Any], averages: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Each in the dtype of its weight."""
+    """Replace weights by their averages, each in the dtype of its weight."""
     weights = copy.copy(weights)
     for name in weights.keys() & averages.keys():
         weights[name] = averages[name].to("cpu", weights[name].dtype)

@@ -47,7 +47,7 @@ class FrozenWeights:
         return self._at_start or {}
 
     def left_out_of(self, contents: dict[str, Any]) -> dict[str, Any]:
-        """Takes a checkpoint's contents while they are still on the devices."""
+        """Remove the frozen weights from a checkpoint's contents, which are still on devices."""
         if not self.are_left_out:
             return contents
         at_start, contents = self.note_start(), dict(contents)
@@ -133,7 +133,7 @@ def _candidates(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _copies_in(state: Any, weights: Mapping[str, Tensor]) -> dict[str, torch.dtype]:
-    """Of a hook's state, the entries that repeat a weight under its name, as an average does."""
+    """The entries of a hook's state that repeat a weight under its name, as an average does."""
 
     def is_copy(value: Any, weight: Tensor) -> bool:
         return _is_ordinary(value) and torch.equal(value, weight.to(value))

@@ -34,7 +34,7 @@ class Saved(NamedTuple):
 
 
 def numbered(kind: str, step: int) -> str:
-    """Of the two kinds, "step" files are pruned and "keep" files are not."""
+    """The name of a step's file. Files of the kind "step" are pruned, and "keep" files are not."""
     return f"{kind}-{step:08}.pt"
 
 
@@ -102,7 +102,7 @@ class CheckpointStore:
             return checkpoint_file.read(path, f"{self}/{name}")
 
     def read_sound_best(self) -> dict[str, Any] | None:
-        """None if there is none, or if it is damaged."""
+        """Read best.pt. Return None if it is missing or damaged."""
         try:
             return self.read(BEST) if BEST in self.names() else None
         except checkpoint_file.DamagedError:
@@ -135,7 +135,7 @@ class CheckpointStore:
         self._write(partial(self.files.put_file, str(source)), name)
 
     def copy(self, source: str, name: str) -> None:
-        """Within the store. Some, such as SFTP, raise `NotImplementedError`."""
+        """Copy a file within the store. Some stores, such as SFTP, raise `NotImplementedError`."""
         self._write(partial(self.files.cp_file, f"{self.path}/{source}"), name)
 
     def move(self, source: str, name: str) -> None:
@@ -156,7 +156,7 @@ class CheckpointStore:
 
 
 def read_newest(stores: Collection[CheckpointStore]) -> dict[str, Any] | None:
-    """The furthest of the stores' newest whole ones. None only if they have no checkpoint."""
+    """Read the undamaged checkpoint with the highest step. None if no store has a checkpoint."""
     damaged: list[str] = []
     found: dict[str, Any] | None = None
     for store in stores:
@@ -195,7 +195,7 @@ def read_best(stores: Collection[CheckpointStore]) -> dict[str, Any] | None:
 
 
 def is_better(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Of two best.pt. After a rewind, the better one may be from the earlier step."""
+    """Compare two best.pt files. After a rewind, the better one may be from the earlier step."""
     (name, rank), (other_name, other_rank) = (x.get(RANK, (None, 0)) for x in (one, other))
     if name is None or name != other_name:
         return bool(one["step"] > other["step"])

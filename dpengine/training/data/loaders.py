@@ -135,7 +135,7 @@ def is_one_shot(loader: Any) -> bool:
 
 
 def sources(loader: Any) -> list[Any]:
-    """The loaders that it reads in the end, or else itself."""
+    """The innermost loaders that this loader reads, or the loader itself if it wraps none."""
     return [source for each in _inner(loader) for source in sources(each)] or [loader]
 
 
@@ -150,12 +150,12 @@ def shards_of(loader: Any) -> int:
 
 
 def shared_seed(world: World) -> int:
-    """Every process draws, so that generators which were alike stay so."""
+    """One seed for all processes. Each process draws, so that equal generators stay equal."""
     return world.exchange("drawing a seed", int(torch.randint(2**62, (), device="cpu")))[0]
 
 
 def fingerprint(batches: Sequence[Any]) -> int | None:
-    """Of the first few values of each tensor. None for batches that not every process has."""
+    """A checksum of each tensor's first values. None for batches that not every process has."""
     if any(isinstance(batch, Owned) for batch in batches):
         return None
     dense = [x for x in leaves(batches) if isinstance(x, Tensor) and x.layout == torch.strided]
@@ -219,7 +219,7 @@ def obstacle_to_resuming(loader: Any, has_state: bool, position: int) -> str | N
 
 
 def own_generators(loader: Any) -> list[Generator]:
-    """Those that the loader and its samplers were given, to shuffle with."""
+    """The generators that the loader and its samplers were given to shuffle with."""
     if inner := _inner(loader):
         return [] if _is_own(loader) else [x for each in inner for x in own_generators(each)]
     given = (getattr(part, "generator", None) for part in _with_samplers(loader))
@@ -227,7 +227,7 @@ def own_generators(loader: Any) -> list[Generator]:
 
 
 def part_states(loader: Any) -> list[Any]:
-    """Those of the stateful loaders that it joins."""
+    """The states of the stateful loaders that this loader joins."""
     if not (parts := _stateful_parts(loader)):
         return []
     with Generators([]).borrowed(), _shufflers_kept(loader):  # torchdata's may start, and draw

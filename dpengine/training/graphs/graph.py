@@ -96,7 +96,7 @@ class StepGraph:
         return {place: term.value for place, term in terms if self._is_differentiable[place]}
 
     def _note(self, calls: list[Call]) -> None:
-        """With this replay's numbers of rows, which the next one overwrites."""
+        """Record BatchNorm calls with this replay's row counts, which the next one overwrites."""
         if self._row_counts:
             calls = [(place, int(rows), momentum) for place, rows, momentum in calls]
         self._replica.norm_calls().extend(calls)

@@ -222,7 +222,7 @@ class GraphedStep:
         )
 
     def _run(self, learner: Learner, batch: Any) -> Any:
-        """On a replica's thread."""
+        """Run the step on a replica's thread, by replaying a graph if there is one."""
         member = current_member()
         assert member is not None
         if self._replicas.devices[member.replica].type == "cuda":

@@ -43,7 +43,7 @@ class Trial:
             here.rendezvous.collectives = Refusal(NotCapturable)
 
     def eager(self) -> Outcome:
-        """It runs on the capturing stream, so that libraries set their workspaces up for that."""
+        """Run the step eagerly on the capturing stream, so libraries set up workspaces for it."""
         replica, host = self._replica, Generators([])
         addresses = self._addresses()
         torch.cuda.synchronize(replica.device)
@@ -147,7 +147,7 @@ def _agree(one: Any, other: Any, dtype: torch.dtype | None) -> bool:
 
 
 def _weights(losses: Sequence[Tensor]) -> list[Tensor]:
-    """Different for each term, so that a mix-up shows."""
+    """A different weight for each term, so that a mix-up of terms shows."""
     return [torch.full_like(loss, 1 / (2 + place)) for place, loss in enumerate(losses)]
 
 

@@ -1,4 +1,4 @@
-"""Warnings for habits that are right in a loop on one device, and wrong under the Engine."""
+"""Warnings for code that is right in a loop on one device, and wrong under the Engine."""
 
 import inspect
 from collections.abc import Iterator, Sequence

@@ -91,7 +91,7 @@ class Meters:
         self.receive(read(self._unread, self._device))
 
     def share(self) -> None:
-        """Once all is added. With other processes, the totals travel with the next message."""
+        """Post the totals to other processes with the next message. Call it after all `add`s."""
         if self._world.size > 1 and not self._everyones:
             self.flush()
             finished = [name for name, finish in self._finishes.items() if finish]

@@ -154,5 +154,5 @@ class WholeBatchTerms:
 
 
 def _portable(term: Term) -> Term:
-    """Without the function, which may not pickle."""
+    """The term without its function, which may not pickle."""
     return term._replace(value=Deferred(tuple, term.value.args, term.value.kwargs))

@@ -29,7 +29,7 @@ def norm_of(tensors: Iterable[Tensor]) -> Tensor | float:
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    """All but those that a sparse layout leaves out."""
+    """A tensor's values, without those that a sparse layout leaves out."""
     if tensor.layout is torch.strided:
         return tensor
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()

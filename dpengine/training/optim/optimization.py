@@ -260,7 +260,7 @@ class Optimization:
         }
 
     def _compare_settings(self, saved: dict[str, Any]) -> None:
-        """Those of the checkpoint are in force, but a scheduler function starts from new rates."""
+        """Warn of changed settings. The checkpoint's win, except a scheduler function's rates."""
         changed = [name for name in saved if self._settings.get(name, saved[name]) != saved[name]]
         used = [name for name in changed if self._make_scheduler and name.startswith("lr (")]
         if used:

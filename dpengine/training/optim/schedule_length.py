@@ -19,7 +19,7 @@ _LONG_EPOCH = 10  # steps
 
 
 class RunLength(NamedTuple):
-    """A run in three units. For an update that is not always due, they count only its turns."""
+    """A run's length in three units. They count only the steps in which the update is due."""
 
     steps: int
     batches: int
@@ -56,7 +56,7 @@ def advice_on(scheduler: object, run: RunLength) -> str | None:
 
 
 def _stated_lengths(scheduler: object) -> Iterator[int]:
-    """Without that of a warm-up, which says nothing of the run's."""
+    """The lengths in a scheduler's attributes. A warm-up's is left out, as it is not the run's."""
     is_rising = isinstance(scheduler, LinearLR) and scheduler.start_factor < scheduler.end_factor
     for name in () if is_rising or isinstance(scheduler, ConstantLR) else _LENGTHS:
         value: Any = getattr(scheduler, name, None)

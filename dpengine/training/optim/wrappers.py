@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 
 def inner_optimizers(optimizer: object) -> dict[str, Optimizer]:
-    """By attribute."""
+    """The optimizers that this optimizer wraps, by the name of their attribute."""
     attributes = getattr(optimizer, "__dict__", {}).items()
     return {name: x for name, x in attributes if isinstance(x, Optimizer) and x is not optimizer}
 
