@@ -1,4 +1,4 @@
-"""Saying what holds a run back, when the user can do something about it."""
+"""Tells the user what slows a run down, when they can do something about it."""
 
 import sys
 from collections import Counter
@@ -31,7 +31,16 @@ _HOST = (
 
 
 class Bottlenecks:
-    """Says, once each, if the loader, Python or its interpreter lock holds the run back."""
+    """Prints advice if the loader, Python or Python's interpreter lock slows the run down.
+
+    It is a default hook. Each piece of advice is printed only once.
+
+    Args:
+        every: The time over which it measures, such as "20 s".
+
+    Raises:
+        UsageError: `every` is not an interval.
+    """
 
     def __init__(self, every: str = "20 s") -> None:
         self._trigger = Trigger(every)

@@ -1,4 +1,4 @@
-"""Saving the last, the best and the lasting states of a run."""
+"""Saves a run's checkpoints: the latest, the best, and those that are kept for good."""
 
 import math
 from contextlib import suppress
@@ -22,14 +22,38 @@ from dpengine.training.trigger import Trigger
 
 
 class Checkpoint:
-    """Saves at an interval, when a validation score improves, and however `fit` ends.
+    """Saves checkpoints: at an interval, at each best validation score, and when `fit` ends.
 
-    The last `keep` stay, as do the best and one for each `keep_every`. Best is the `lowest` or the
-    `highest` of the named score; by default, the lowest loss. Training waits only for a copy of
-    the state in host memory.
+    It is a default hook, and an Engine takes only one. It also saves when an error or a signal ends
+    `fit`. The files are written in the background, to checkpoints/ in the run folder. Training
+    waits only for a copy of the state in host memory, and for the previous save to finish.
 
-    With `trainable_only`, the run's checkpoints leave out the frozen weights that have not changed
-    since it began. To resume, build the model with the same ones.
+    Args:
+        every: The interval between saves, such as "500 steps" or "15 min".
+        keep: How many of the newest step-N.pt files to keep. last.pt is always the newest.
+        keep_every: The interval at which to save a keep-N.pt file, which is never removed.
+        lowest: The name of a validation score. best.pt is the checkpoint at which it was lowest.
+            The default is "loss".
+        highest: The same for a score that should be high, such as "accuracy".
+        trainable_only: Leave out the frozen weights that have not changed since the run began. To
+            resume, you must then build the model with the same frozen weights.
+
+    Raises:
+        UsageError: An interval or `keep` is invalid, or both `lowest` and `highest` are given.
+            During `fit`: validation reports no score of the given name, or some state can't be
+            saved.
+        OSError: The last save of a `fit` failed. An earlier failure is only a warning.
+
+    Example:
+        ```python
+        import torch
+        import dpengine as dp
+
+        saving = dp.hooks.Checkpoint("15 min", keep=3, keep_every="10 epochs")
+        engine = dp.Engine(torch.nn.Linear(8, 1), loss=torch.nn.MSELoss(), hooks=[saving])
+        engine.fit([(torch.randn(4, 8), torch.randn(4, 1))])
+        assert (engine.run_dir / "checkpoints" / "last.pt").exists()
+        ```
     """
 
     def __init__(
@@ -169,7 +193,7 @@ class Checkpoint:
             self._save(state)
 
     def _save(self, state: State) -> bool:
-        """Return False if the weights are spoilt. They must not push a sound checkpoint out."""
+        """Return False if the weights are not finite. They must not replace a good checkpoint."""
         self._writer.wait()  # one copy of the state in memory is enough
         self._report_failures()
         is_keeper = self._is_keeper or any(name != store.BEST for name in self._lost)

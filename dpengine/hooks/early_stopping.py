@@ -9,9 +9,32 @@ from dpengine.training.state import State
 
 
 class EarlyStopping:
-    """Stops after `patience` validations in a row that don't beat the best by over `margin`.
+    """Stops the run when a validation score no longer improves.
 
-    Best is the `lowest` or the `highest` of the named score; by default, the lowest loss.
+    It ignores the extra validation at the end of a `fit`. So a run that is made in several calls
+    stops at the same step as a run that is made in one.
+
+    Args:
+        patience: Stop after this many validations in a row without an improvement.
+        lowest: The name of a score that should be low. The default is "loss".
+        highest: The name of a score that should be high, such as "accuracy".
+        margin: A score is an improvement only if it beats the best one by more than this.
+
+    Raises:
+        UsageError: `patience` is below 1, or both `lowest` and `highest` are given. During `fit`:
+            validation reports no score of that name.
+
+    Example:
+        ```python
+        import torch
+        import dpengine as dp
+
+        batches = [(torch.randn(4, 8), torch.randn(4, 1))]
+        stopping = dp.hooks.EarlyStopping(patience=2, margin=0.5)
+        engine = dp.Engine(torch.nn.Linear(8, 1), loss=torch.nn.MSELoss(), hooks=[stopping])
+        history = engine.fit(batches, val_loader=batches, epochs=100)
+        assert len(history["val/loss"]) < 100
+        ```
     """
 
     def __init__(

@@ -15,11 +15,22 @@ _MOST_SAVED = 5
 
 
 class Faults:
-    """A loss or gradient that is not finite never reaches the weights. This says what happens next.
+    """Decides what happens after a step that is not finite, and warns when the run is stuck.
 
-    With "skip" the run warns and goes on, until there are `most_in_a_row`; with "raise" the first
-    is a `FloatingPointError`. The first few steps' batches are saved in the run folder's faults/.
-    A run that makes no progress for `stuck_after` gets a warning that says where it is stuck.
+    It is a default hook, even with `default_hooks=False`. A loss or a gradient that is NaN or
+    infinite never reaches the weights. The batches and the weights of the first five such steps are
+    saved in the run folder, as faults/step-N.pt.
+
+    Args:
+        not_finite: With "skip", such a step is skipped with a warning. With "raise", the first one
+            is an error.
+        most_in_a_row: With "skip", this many such steps in a row are an error.
+        stuck_after: When the run makes no progress for this long, a warning says where it is stuck.
+            The run goes on waiting. Give a time, such as "5 min".
+
+    Raises:
+        UsageError: An argument is invalid.
+        FloatingPointError: During `fit`, as `not_finite` and `most_in_a_row` say.
     """
 
     def __init__(

@@ -10,10 +10,18 @@ from dpengine.training.state import State
 
 
 class LocalSGD:
-    """For slow links: each process trains by itself, and weights are averaged every `steps`.
+    """Lets each torchrun process train by itself, and averages their weights at an interval.
 
-    This is another algorithm, and doesn't give one device's update. The first `after` steps are
-    ordinary ones. In a single process it does nothing.
+    Use it when the network between machines is slow. It is a different algorithm, so training is
+    not exact. The weights are also averaged before each evaluation, and at the end of each epoch
+    and of `fit`. In a single process, it does nothing.
+
+    Args:
+        steps: The number of steps between two averages.
+        after: The number of ordinary steps at the start of the run, in which gradients are summed.
+
+    Raises:
+        UsageError: `steps` is below 1, or `after` is below 0.
     """
 
     def __init__(self, steps: int = 8, *, after: int = 0) -> None:

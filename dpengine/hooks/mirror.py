@@ -12,10 +12,19 @@ from dpengine.training.state import State
 
 
 class Mirror:
-    """Keeps a copy of the run's checkpoints under an fsspec URL, such as "s3://bucket/run".
+    """Keeps a copy of the run's checkpoints in other storage, such as an S3 bucket.
 
-    Uploads run in the background, and skip to the newest checkpoint when they fall behind.
-    `resume=True` turns to the mirror when it is ahead of the run folder.
+    Uploads run in the background. When they fall behind, they skip to the newest checkpoint.
+    `fit(..., resume=True)` continues from the mirror if that is ahead of the run folder.
+
+    Args:
+        url: Any fsspec URL, such as "s3://bucket/run". The storage's own package, such as `s3fs`,
+            must be installed.
+
+    Raises:
+        UsageError: The URL holds another run, or its bucket does not exist. Or the Engine has no
+            run folder, or no `Checkpoint` hook.
+        OSError: The last upload of a `fit` failed. An earlier failure is only a warning.
     """
 
     def __init__(self, url: str) -> None:

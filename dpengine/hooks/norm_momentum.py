@@ -8,7 +8,15 @@ from dpengine.training.state import State
 
 
 class BatchNormMomentum:
-    """Sets every BatchNorm's momentum to `schedule(epoch)`, with epochs counted from 0."""
+    """Sets the momentum of every BatchNorm layer for each epoch.
+
+    Args:
+        schedule: A function from the epoch, counted from 0, to the momentum. An example is `lambda
+            epoch: max(0.01, 0.5 ** (epoch + 1))`.
+
+    Raises:
+        UsageError: `schedule` is not a function, or returns a value outside 0 to 1.
+    """
 
     def __init__(self, schedule: Callable[[int], float]) -> None:
         if not callable(schedule):

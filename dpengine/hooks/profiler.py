@@ -11,9 +11,17 @@ from dpengine.training.state import State
 
 
 class Profiler:
-    """Traces `steps` steps of every replica's thread, after the first `skip` of a `fit`.
+    """Records a few steps with PyTorch's profiler, on every replica's thread.
 
-    The trace is written to the run folder, for Perfetto or chrome://tracing.
+    It writes trace-N.json to the run folder, where N is the first recorded step. Open that file in
+    Perfetto or chrome://tracing.
+
+    Args:
+        steps: The number of steps to record.
+        skip: The number of steps to wait first, from the start of each `fit`.
+
+    Raises:
+        UsageError: `steps` is below 1, or the Engine has no run folder.
     """
 
     def __init__(self, steps: int = 3, skip: int = 5) -> None:

@@ -12,9 +12,16 @@ from dpengine.training.trigger import Trigger
 
 
 class Progress:
-    """A bar with the loss, the rate and the time left.
+    """Shows a progress bar with the loss, the speed and the time left.
 
-    Where standard error is not a terminal or a notebook, it prints a plain line at the interval.
+    It is a default hook. It also prints the scores of each validation.
+
+    Args:
+        every: The interval at which a plain line is printed in place of the bar. That happens when
+            standard error is not a terminal or a notebook.
+
+    Raises:
+        UsageError: `every` is not an interval.
     """
 
     def __init__(self, every: str = "15 s") -> None:

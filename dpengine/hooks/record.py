@@ -22,12 +22,18 @@ from dpengine.training.trigger import Trigger
 
 
 class Record:
-    """Writes log.txt, config.json and history.json.
+    """Writes log.txt, config.json and history.json to the run folder.
 
-    During `fit`, history.json is replaced whenever it has doubled. What was logged since then is
-    appended to history.jsonl every minute.
+    It is a default hook. During `fit`, history.json is rewritten whenever the history has doubled
+    in size, and newer values are appended to history.jsonl every minute. A value that is not finite
+    is written as `null`.
 
-    `settings` are your own, for the configuration: a mapping, a dataclass or parsed arguments.
+    Args:
+        settings: Your own settings, to keep in config.json and show on TensorBoard. Give a mapping,
+            a dataclass, or the result of argparse's `parse_args`.
+
+    Raises:
+        UsageError: `settings` has another type.
     """
 
     def __init__(self, settings: Any = None) -> None:

@@ -6,7 +6,16 @@ from dpengine.training.trigger import Trigger
 
 
 class ReleaseCache:
-    """Gives cached GPU memory back at an interval. Batches of varying size fragment it."""
+    """Empties PyTorch's cache of GPU memory at an interval.
+
+    Use it when batches of varying size fragment that memory.
+
+    Args:
+        every: The interval, such as "100 steps".
+
+    Raises:
+        UsageError: `every` is not an interval.
+    """
 
     def __init__(self, every: str = "100 steps") -> None:
         self._trigger = Trigger(every)

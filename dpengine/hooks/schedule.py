@@ -11,7 +11,33 @@ from dpengine.training.state import State
 
 
 class Schedule:
-    """Steps a scheduler after each epoch; `ReduceLROnPlateau` after each validation, on `watch`."""
+    """Steps a learning-rate scheduler after each epoch, or after each validation.
+
+    The Engine's own `scheduler=` is stepped after each update, so use this hook for a scheduler
+    that counts epochs. `ReduceLROnPlateau` is stepped after each validation, apart from the extra
+    one at the end of a `fit`. The scheduler's state is saved with the run.
+
+    Args:
+        scheduler: A scheduler of one of the Engine's optimizers.
+        watch: The name of the validation score that `ReduceLROnPlateau` is given.
+
+    Raises:
+        UsageError: During `fit`: the scheduler belongs to another optimizer, it was also given as
+            `scheduler=`, or validation reports no score named `watch`.
+
+    Example:
+        ```python
+        import torch
+        import dpengine as dp
+
+        model = torch.nn.Linear(8, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        halving = dp.hooks.Schedule(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
+        engine = dp.Engine(model, loss=torch.nn.MSELoss(), optimizer=optimizer, hooks=[halving])
+        engine.fit([(torch.randn(4, 8), torch.randn(4, 1))] * 3, epochs=2)
+        assert optimizer.param_groups[0]["lr"] == 0.025
+        ```
+    """
 
     def __init__(self, scheduler: LRScheduler, watch: str = "loss") -> None:
         self._scheduler, self._watch = scheduler, watch

@@ -8,10 +8,35 @@ from dpengine.training.trigger import Trigger
 
 
 class Validation:
-    """Evaluates `fit`'s `val_loader` at an interval and at the end, by its own `step` if given.
+    """Evaluates the `val_loader` of `fit` at an interval, and when `fit` ends.
 
-    With `gradients`, the step may differentiate the model, as a physics loss does.
-    One that a signal or an error cuts short is made up for when the run resumes.
+    It is a default hook, even with `default_hooks=False`. If a signal or an error cuts a validation
+    short, it is made again when the run resumes. With several of these hooks, early stopping and
+    the best checkpoint follow the first.
+
+    Args:
+        every: The interval, such as "1 epoch" or "500 steps".
+        step: The step function for evaluation, which `engine.evaluate` also uses. The default is
+            the one that is used for training. An Engine with `updates=` has no default.
+        gradients: Let the step function compute gradients, as a physics-informed loss does.
+
+    Raises:
+        UsageError: `every` is not an interval.
+
+    Example:
+        ```python
+        import torch
+        import dpengine as dp
+
+        def score(model, batch):
+            x, y = batch
+            return {"loss": dp.counted(torch.nn.L1Loss(), model(x), y)}
+
+        batches = [(torch.randn(4, 8), torch.randn(4, 1))] * 4
+        validation = dp.hooks.Validation("2 steps", step=score)
+        engine = dp.Engine(torch.nn.Linear(8, 1), loss=torch.nn.MSELoss(), hooks=[validation])
+        assert engine.fit(batches, val_loader=batches).steps("val/loss") == [2, 4]
+        ```
     """
 
     def __init__(

@@ -14,13 +14,33 @@ from dpengine.training.state import State
 
 
 class WeightAverage:
-    """Averages the weights and floating-point buffers after every update.
+    """Keeps an exponential moving average (EMA) of the weights and the floating-point buffers.
 
-    Unless `validate` is False, validation scores the average. The model itself keeps the trained
-    weights; it has the average inside `with hook.applied(model):`.
+    The average is updated after every step that is not skipped, and is saved with the run. The
+    model itself keeps the trained weights. To use the average, call `applied`, or write it to a
+    file with `engine.export(path, "averaged")`.
 
-    With `warmup`, the decay at step n is at most (1 + n) / (10 + n), so that the average soon
-    forgets the untrained weights.
+    Args:
+        decay: The share of the old average that each step keeps.
+        validate: Whether validation scores the average, in place of the trained weights.
+        warmup: Limit the decay at step n to (1 + n) / (10 + n), so that the average soon forgets
+            the untrained weights.
+
+    Raises:
+        UsageError: `decay` is below 0 or is not below 1, or `warmup` is not a bool.
+
+    Example:
+        ```python
+        import torch
+        import dpengine as dp
+
+        batches = [(torch.randn(4, 8), torch.randn(4, 1))] * 3
+        model, average = torch.nn.Linear(8, 1), dp.hooks.WeightAverage(0.99)
+        engine = dp.Engine(model, loss=torch.nn.MSELoss(), hooks=[average])
+        engine.fit(batches)
+        with average.applied(model):
+            scores = engine.evaluate(batches)
+        ```
     """
 
     def __init__(
@@ -59,7 +79,17 @@ class WeightAverage:
 
     @contextmanager
     def applied(self, model: nn.Module) -> Iterator[None]:
-        """The model has the averaged weights inside, for evaluating, predicting or exporting."""
+        """Return a context manager in which the model has the averaged weights.
+
+        Don't evaluate inside it if your optimizer has an eval mode, as schedule-free optimizers do.
+        The switch to that mode would change the averaged weights.
+
+        Args:
+            model: The model that was trained.
+
+        Yields:
+            Nothing. When the block ends, the model gets its trained weights back.
+        """
         tensors = {name: x for name, x in _floating(model).items() if name in self._averages}
         trained = {name: tensor.clone() for name, tensor in tensors.items()}
         try:
@@ -78,7 +108,7 @@ class WeightAverage:
 
 
 def averages_in(hooks: Iterable[object]) -> dict[str, Tensor]:
-    """Those of the one `WeightAverage` among the hooks."""
+    """The averaged weights of the only `WeightAverage` among the hooks."""
     found = [hook for hook in hooks if isinstance(hook, WeightAverage)]
     if len(found) != 1:
         raise UsageError(

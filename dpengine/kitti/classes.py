@@ -30,3 +30,4 @@ OFFICIAL = LabelMap.of(
     colors={name: color for name, (_, color) in _OFFICIAL.items()},
 )
 CLASSES = OFFICIAL.classes
+"""The names of SemanticKITTI's 19 classes, in the order of a network's outputs."""

@@ -11,29 +11,44 @@ from dpengine.lidar.label_map import LabelMap
 
 
 class SemanticKitti(ScanDataset):
-    """One split of a folder of scans, such as SemanticKITTI's.
+    """A data set of one split of SemanticKITTI, or of other scans in the same layout.
 
-    Samples have the fields of `sparse.make_sample`. Unless they are augmented, the fields of
-    points follow the file's order, with voxel -1 for a point that is not finite or out of range.
+    Each item is one scan, with the fields of `sparse.make_sample`. Without augmentation, the points
+    keep the file's order. A point that has no return or is out of range has the voxel -1.
 
     Args:
-        data: The folder of sequences, to which the paths in list files are relative.
+        data: The folder of sequences. The paths in list files are relative to it.
         split: "train", "val", "test", another split of the label map, or several as "train+val".
-        voxel_size: In metres.
-        labels: Their folder, if not `data`; or whether to read them. By default, not for "test".
-        label_map: Your own classes and splits.
-        remission_max: The top of the files' scale of remission, such as 255.
-        augment: An `Augmentation`, or whether to use the default one. By default, for a split
-            that is "train" or is joined with it.
-        features: "plain" is x, y, z and remission. The six of "surface" suit coarse voxels.
+        voxel_size: The length of a voxel's edge, in metres.
+        labels: The folder of the labels, if it is not `data`. Or give True or False, for whether to
+            read labels. By default they are read for every split but "test".
+        label_map: The classes and the splits. The default is SemanticKITTI's.
+        remission_max: The largest value on the files' scale of remission (the strength of the
+            returned light), such as 255.
+        augment: An `Augmentation`, True for the default one, or False for none. By default, a split
+            that includes "train" is augmented.
+        features: "plain" gives each voxel four features: its x, y, z and remission. "surface" gives
+            six, which also say how rough the surface is, and suit coarse voxels.
         point_features: Add the seven "point_features" that a `sparse.PointVoxelNet` takes.
-        scan_folder: The folder inside each sequence that holds its scans. By default "velodyne",
-            or else the only one that has .bin files.
-        label_folder: The same for labels. By default "labels", or else the only one.
-        columns: The floats in a row of a scan. By default four, or five where that is certain.
+        scan_folder: The folder inside each sequence that holds its scans. The default is
+            "velodyne", or else the only folder that has .bin files.
+        label_folder: The same for labels. The default is "labels", or else the only such folder.
+        columns: The number of floats for each point in a scan file. The default is four, or five
+            where the files clearly have five.
 
     Raises:
         UsageError: The split has no scans, or a file is absent, damaged or ambiguous.
+
+    Example:
+        ```python
+        from torch.utils.data import DataLoader
+        from dpengine import kitti
+
+        kitti.write_synthetic("data", scans=1, beams=8, columns=90)
+        scans = kitti.SemanticKitti("data", "train", voxel_size=0.2)
+        batch = next(iter(DataLoader(scans, batch_size=2, collate_fn=kitti.collate)))
+        assert batch["features"].shape[1] == 4
+        ```
     """
 
     def __init__(

@@ -20,9 +20,22 @@ _REMISSION = np.random.default_rng(0).permutation(np.linspace(0.1, 0.8, len(CLAS
 def write_synthetic(
     out: str | os.PathLike[str], scans: int = 4, *, beams: int = 32, columns: int = 720
 ) -> int:
-    """Write `scans` synthetic scans for each of the 22 sequences, and return how many in all.
+    """Write synthetic street scans in SemanticKITTI's format, to try things without the data set.
 
-    As in the real data, the test sequences get no labels. The same arguments give the same files.
+    As in the real data, there are 22 sequences, and the test sequences have no labels. The same
+    arguments always give the same files.
+
+    Args:
+        out: The folder to write to. It is created if needed.
+        scans: The number of scans in each sequence.
+        beams: The number of lasers of the simulated sensor.
+        columns: The number of directions in which each laser measures during one turn.
+
+    Returns:
+        The total number of scans that were written.
+
+    Raises:
+        UsageError: The folder holds sequences that are not synthetic.
     """
     root = Path(out)
     if (root / "sequences").exists() and not (root / SYNTHETIC_NOTE).exists():

@@ -34,15 +34,27 @@ class Cloud(NamedTuple):
 
 @dataclass(frozen=True)
 class Augmentation:
-    """How training scans are varied. Each is also mirrored at random, and scaled by 0.95 to 1.05.
+    """The settings for the random augmentation of training scans.
+
+    With any settings, each scan is also mirrored at random, and scaled by 0.95 to 1.05.
 
     Args:
-        max_yaw: Turn by up to so many degrees either way. A small one keeps the road along x.
-        mix: Mix with another scan by "laser" (LaserMix), "polar" (PolarMix), or "both" in turn.
-        paste: The classes that PolarMix pastes. None: the label map's `movable` classes.
-        sector: Keep only a slice of so many degrees, so that a small batch can hold many scenes.
-        focus: At 0 any point is as likely to be in the slice's sights; at 1 any class of the scan.
-        pitch: The lowest and highest degrees that LaserMix cuts into bands. None: from the scans.
+        max_yaw: The largest turn about the vertical axis, in degrees either way, from 0 to 180. A
+            small value keeps the road along the x axis.
+        mix: How to mix each scan with another one. "laser" swaps bands of pitch (LaserMix). "polar"
+            swaps half a turn and pastes objects (PolarMix). "both" picks one of the two at random
+            for each scan, and "none" does not mix.
+        paste: The names of the classes that PolarMix pastes. The default is the label map's
+            `movable` classes.
+        sector: Keep only a slice of this many degrees around the sensor, so that a small batch can
+            hold many scenes. By default the whole scan is kept.
+        focus: How the slice is aimed, from 0 to 1. At 0, every point is an equally likely target.
+            At 1, every class in the scan is.
+        pitch: The lowest and the highest angle that LaserMix cuts into bands, in degrees. By
+            default they are measured from the scans.
+
+    Raises:
+        UsageError: `mix` is unknown, or a number is out of range.
     """
 
     max_yaw: float = 180

@@ -15,19 +15,28 @@ from dpengine.sparse.voxels import IGNORED
 def score_classes(
     truth: ArrayLike, prediction: ArrayLike, classes: Sequence[str]
 ) -> dict[str, float]:
-    """Score predicted classes against the true ones, as `scoring_step` does.
+    """Score an array of predicted classes against the true ones, as `scoring_step` does.
 
     Args:
-        truth: A class for each point. Points with `IGNORED` do not count.
-        prediction: A class for each point. `IGNORED` is a miss for IoU.
-        classes: The classes' names.
+        truth: The true class of each point. Points with `IGNORED` do not count.
+        prediction: The predicted class of each point. `IGNORED` counts as a miss for the
+            intersection over union (IoU), and is left out of the accuracy.
+        classes: The names of the classes.
 
     Returns:
-        "miou", "accuracy" and "per_class_iou/<class>", which `score_table` prints. The mean is over
-        all classes, and one that is absent has an IoU of 0.
+        The scores "miou", "accuracy" and "per_class_iou/<class>". The mean IoU is over all classes,
+            and a class that is absent has an IoU of 0.
 
     Raises:
-        UsageError: If the lengths differ, or a value is not a class.
+        UsageError: The lengths differ, or a value is not a class.
+
+    Example:
+        ```python
+        from dpengine import lidar
+
+        scores = lidar.score_classes([0, 0, 1, 1], [0, 1, 1, 1], ["ground", "plants"])
+        assert scores["accuracy"] == 0.75 and scores["per_class_iou/ground"] == 0.5
+        ```
     """
     true = checked_classes(truth, "The true classes", len(classes))
     predicted = checked_classes(prediction, "The predicted classes", len(classes))

@@ -19,21 +19,38 @@ _COARSEST_STRIDE = 16  # MinkUNet's
 
 
 class RandomCrops(Dataset[dict[str, Tensor]]):
-    """Upright cylinders of points, cut at random from large clouds and voxelised.
+    """A training set of random crops, for clouds that are too large to train on whole.
 
-    Each crop is centred on a random labelled point, turned about the vertical, and mirrored half
-    of the time. The features stay as they are, so they must not depend on the direction. All draws
-    come from torch's generator, so a resumed run gets the crops that an unbroken one would.
+    A crop is an upright cylinder around a random labelled point. It is turned about the vertical
+    axis, and mirrored half of the time. Its features are not changed, so they must not depend on
+    the direction. Each item is a new crop, with the fields of `make_sample`.
+
+    The clouds are held in memory. All random numbers come from torch's generator, so a resumed run
+    gets the same crops as an uninterrupted one.
 
     Args:
-        clouds: For each cloud its positions (n, 3), features (n, channels) and classes (n,), with
-            `IGNORED` for points without one. Survey coordinates keep their precision as float64.
-        voxel_size: In the positions' unit.
-        radius: Of a crop, in the same unit.
+        clouds: For each cloud, three arrays: its positions (n, 3), its features (n, channels) and
+            its classes (n,), with `IGNORED` for a point without a label. Positions are kept as
+            float64, so survey coordinates lose no precision.
+        voxel_size: The length of a voxel's edge, in the unit of the positions.
+        radius: The radius of a crop, in the same unit.
         length: The number of crops in an epoch.
 
     Raises:
-        UsageError: If a cloud's arrays do not match, or no point has a class.
+        UsageError: A size is not above 0, a cloud's arrays do not match, or no point has a class.
+
+    Example:
+        ```python
+        import numpy as np
+        from torch.utils.data import DataLoader
+        from dpengine import lidar
+
+        positions = np.random.rand(1000, 3) * 20
+        heights = positions[:, 2:]
+        classes = (positions[:, 2] > 10).astype(int)
+        crops = lidar.RandomCrops([(positions, heights, classes)], voxel_size=0.5, radius=5)
+        batch = next(iter(DataLoader(crops, batch_size=4, collate_fn=lidar.collate)))
+        ```
     """
 
     def __init__(
@@ -77,11 +94,17 @@ class RandomCrops(Dataset[dict[str, Tensor]]):
         return make_sample(turned, cloud.features[rows], self._voxel_size, cloud.classes[rows])
 
     def class_weights(self, classes: int, balance: float = 0.5) -> Tensor:
-        """Weights for `training_step` that favour the rare classes.
+        """Compute class weights that favour the rare classes, for `training_step`.
 
         Args:
-            classes: The number of classes, of which the clouds may lack some.
-            balance: Each class's share of the points is raised to the power of minus this.
+            classes: The number of classes. The clouds may lack some of them.
+            balance: How strongly to favour them. At 0, all weights are 1.
+
+        Returns:
+            For each class, `(share + 0.02) ** -balance`, where `share` is its share of the points.
+
+        Raises:
+            UsageError: A cloud has a class that is not below `classes`.
         """
         labels = np.concatenate([cloud.classes[cloud.labelled] for cloud in self._clouds])
         counts = np.bincount(checked_classes(labels, "The clouds", classes), minlength=classes)

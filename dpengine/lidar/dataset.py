@@ -134,16 +134,44 @@ class ScanDataset(Dataset[dict[str, Tensor]]):
         return self._encoder()(cloud.points, self._labels_of(cloud))
 
     def read(self, index: int) -> Cloud:
-        """Every row of a scan, with remission from 0 to 1, and its class or `IGNORED`."""
+        """Read one scan as it is in its file, without augmentation or voxels.
+
+        Args:
+            index: The scan's place in the data set.
+
+        Returns:
+            A named tuple of two arrays. `points` has a row of x, y, z and remission, from 0 to 1,
+                for every row of the file. `labels` has each point's class, or `IGNORED`.
+        """
         return self._read(self.scans[index])
 
     def mirrored(self, index: int) -> list[dict[str, Tensor]]:
-        """Four batches: the scan as it is, and mirrored in y, x and both. Steps average them."""
+        """Make the four mirror images of one scan, for test-time augmentation.
+
+        Args:
+            index: The scan's place in the data set.
+
+        Returns:
+            Four batches: the scan as it is, and mirrored in y, in x and in both. Given this list as
+                their batch, `scoring_step` and `prediction_step` average the four predictions.
+        """
         cloud = self.read(index)
         return self._encoder().mirrored(cloud.points, self._labels_of(cloud))
 
     def class_weights(self, balance: float = 0.5) -> Tensor:
-        """Each class's share of the points, to the power of minus `balance`, for a loss."""
+        """Compute class weights that favour the rare classes, for `training_step`.
+
+        The points are counted in up to 200 scans, which are spread over the data set.
+
+        Args:
+            balance: How strongly to favour them. At 0, all weights are 1.
+
+        Returns:
+            For each class, `(share + 0.02) ** -balance`, where `share` is its share of the points.
+
+        Raises:
+            UsageError: The data set has no labels.
+        """
         paths = [scan.labels for scan in self.scans if scan.labels]
         if not paths:
             raise UsageError("Class weights need labels, and this split was opened without.")

@@ -43,25 +43,47 @@ def is_list_file(entry: int | str) -> bool:
 
 @dataclass(frozen=True)
 class LabelMap:
-    """The classes of a data set, and its splits. Make one with `load` or `of`."""
+    """The classes of a data set, the raw ids that stand for them in its files, and its splits.
+
+    A raw id is the number that a file stores. A class is an index into the network's outputs. Make
+    a map with `LabelMap.of` or `LabelMap.load`. Each argument is also an attribute.
+
+    Args:
+        classes: The names of the classes, in order.
+        raw_ids: The raw ids of each class. A prediction is written with the first of them.
+        colors: The colour of each class, as (red, green, blue) from 0 to 255.
+        ignored_ids: The raw ids that are left out of training and scoring.
+        train: The training split: sequences by number or by name, or files that list scans.
+        val: The validation split, in the same form.
+        test: The test split, in the same form.
+        extra_splits: The name and the entries of each further split.
+        movable: The classes that PolarMix pastes by default. Names that are not classes are
+            dropped.
+        notes: Sentences that say how the map's file was understood, for `describe`.
+
+    Example:
+        ```python
+        import numpy as np
+        from dpengine.lidar import LabelMap
+
+        labels = LabelMap.of({"ground": 2, "plants": (3, 4, 5)}, ignored=0)
+        classes = labels.to_classes(np.array([2, 5, 0]))
+        assert classes.tolist() == [0, 1, -100]
+        assert labels.to_raw_ids(classes).tolist() == [2, 3, 0]
+        ```
+    """
 
     classes: tuple[str, ...]
     raw_ids: tuple[tuple[int, ...], ...]
-    """Of each class. Predictions are written with the first."""
     colors: tuple[tuple[int, ...], ...]
-    """Of each class, as RGB."""
     ignored_ids: tuple[int, ...]
     train: tuple[int | str, ...] = (0, 1, 2, 3, 4, 5, 6, 7, 9, 10)
-    """Sequences by number or by name, or files that list scans. So are the other splits."""
     val: tuple[int | str, ...] = (8,)
     test: tuple[int | str, ...] = tuple(range(11, 22))
     extra_splits: tuple[tuple[str, tuple[int | str, ...]], ...] = ()
-    """The name and the entries of each further split."""
     # A run that was recorded without this field pasted the official names, and must go on so.
     movable: tuple[str, ...] = field(default=_OFFICIAL_MOVABLE, compare=False)
-    """The classes that PolarMix pastes by default. Names that aren't classes are dropped."""
     notes: tuple[str, ...] = field(default=(), compare=False)
-    """How the file was understood, for `describe`."""
 
     def __post_init__(self) -> None:
         movable = tuple(name for name in self.classes if name in self.movable)
@@ -79,18 +101,20 @@ class LabelMap:
         ignored: int | Iterable[int] = (),
         colors: Mapping[str, str | Sequence[int]] | None = None,
     ) -> "LabelMap":
-        """Makes a map without a file, as `LabelMap.of({"ground": 2, "plants": (3, 4, 5)})`.
+        """Make a label map in code, without a file.
 
         Args:
-            classes: Each class's name, and its raw id or ids. Predictions get the first.
-            ignored: The raw ids that are neither learnt nor scored.
-            colors: Class names to `(red, green, blue)` or `"#RRGGBB"`. The rest are chosen.
+            classes: Each class's name, with its raw id or ids. Predictions get the first id.
+            ignored: The raw ids that are left out of training and scoring.
+            colors: Colours by class name, as `(red, green, blue)` or `"#RRGGBB"`. The other classes
+                get colours automatically.
 
         Returns:
             A map with the classes in the given order, and SemanticKITTI's splits.
 
         Raises:
-            UsageError: An id is given twice or is outside 0 to 65535, or a colour is invalid.
+            UsageError: There are not 1 to 256 classes, an id is given twice or is outside 0 to
+                65535, or a colour is invalid.
         """
         if not 0 < len(classes) <= MAX_CLASSES:
             raise UsageError(
@@ -111,7 +135,7 @@ class LabelMap:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "LabelMap":
-        """Reads a YAML file in the layout of the official tool's semantic-kitti.yaml.
+        """Read a label map from a YAML file in the layout of SemanticKITTI's semantic-kitti.yaml.
 
         Args:
             path: The file. A split's list file is looked for beside it, then in the data folder.
@@ -144,12 +168,26 @@ class LabelMap:
         return (*SPLITS, *dict(self.extra_splits))
 
     def sequences(self, split: str) -> tuple[int | str, ...]:
-        """The entries of one of `splits`: sequences by number or by name, or list files."""
+        """List what one split consists of.
+
+        Args:
+            split: One of `splits`.
+
+        Returns:
+            Its sequences, by number or by name, or the files that list its scans.
+
+        Raises:
+            KeyError: The map has no such split.
+        """
         usual = {"train": self.train, "val": self.val, "test": self.test}
         return (usual | dict(self.extra_splits))[split]
 
     def describe(self) -> str:
-        """A few lines that give each class with its raw ids, and what is ignored and why."""
+        """Describe the map in words, so that you can check it.
+
+        Returns:
+            A few lines that give each class with its raw ids, and say what is ignored and why.
+        """
         classes = zip(self.classes, map(listed, self.raw_ids), strict=True)
         return "\n".join(
             [
@@ -160,9 +198,28 @@ class LabelMap:
         )
 
     def to_classes(self, raw: NDArray[np.uint32]) -> NDArray[np.int64]:
+        """Convert raw ids to classes.
+
+        Args:
+            raw: An integer array of raw ids. Only the low 16 bits count, because SemanticKITTI
+                keeps the number of the instance in the high bits.
+
+        Returns:
+            The classes, as int64. An ignored id gives `IGNORED`. An id that the map lacks gives -1,
+                which `RandomCrops` and `score_classes` refuse.
+        """
         return self._class_of.take(raw & 0xFFFF).astype(np.int64)  # the high half is the instance
 
     def to_raw_ids(self, classes: NDArray[np.int64]) -> NDArray[np.uint32]:
+        """Convert classes to the raw ids that a file stores.
+
+        Args:
+            classes: An integer array of classes, which may include `IGNORED`.
+
+        Returns:
+            The first raw id of each class, as uint32. `IGNORED` gives the first ignored id, or the
+                first class's id if the map ignores nothing.
+        """
         # A map that ignores nothing has no id for "no answer", and gives its first class.
         no_answer = self.ignored_ids or self.raw_ids[0]
         written = np.array([ids[0] for ids in (*self.raw_ids, no_answer)], dtype="<u4")

@@ -12,14 +12,15 @@ from dpengine.training.state import State
 
 
 class Pictures:
-    """A hook that draws one scan of `dataset` after each validation with `scoring_step`.
+    """A hook that draws the prediction for one scan on TensorBoard, after each validation.
 
-    It logs the view from above, the cloud in 3D, the confusion matrix and each class's IoU.
+    It logs the view from above and the cloud in 3D. If validation uses `scoring_step`, it also logs
+    the confusion matrix and each class's IoU.
 
     Args:
-        dataset: The scans, with or without labels.
-        index: Which of them to draw.
-        tta: Show the average prediction for the scan's four mirror images.
+        dataset: A `SemanticKitti` data set, with or without labels.
+        index: The place of the scan in the data set.
+        tta: Use test-time augmentation: average the predictions for the scan's four mirror images.
     """
 
     def __init__(self, dataset: ScanDataset, index: int = 0, *, tta: bool = False) -> None:

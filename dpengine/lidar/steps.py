@@ -35,10 +35,43 @@ def training_step(
     point_power: float = 0,
     lovasz: float = 0,
 ) -> Quantity:
-    """Cross-entropy as a weighted mean, plus `lovasz` times the batch's Lovász loss.
+    """A step function that computes the cross-entropy of a segmentation network.
 
-    A voxel counts for its class's `weight` times its number of points to the `point_power`. At 1,
-    near voxels matter as much as they do in the scores. A `PointVoxelNet`'s points share theirs.
+    Pass it to the Engine as `step=`. To set its options, wrap it in `functools.partial`.
+
+    Args:
+        model: A `PointVoxelNet`, or any model that maps `(features, coordinates)` to a row of
+            logits for each voxel.
+        batch: A batch from `collate`, with labels.
+        weight: A weight for each class, such as a data set's `class_weights` gives.
+        point_power: Each voxel is also weighted by its number of points, raised to this power. At 0
+            all voxels count equally. At 1 all points do, as in the scores. With a `PointVoxelNet`,
+            the points of a voxel share its weight.
+        lovasz: The factor of the Lovász-softmax loss, which is added. That loss is computed on each
+            shard by itself.
+
+    Returns:
+        The loss, as a `dp.Mean` whose count is the sum of the weights.
+
+    Raises:
+        UsageError: The model is a `PointVoxelNet`, and the batch has no "point_features".
+
+    Example:
+        ```python
+        from functools import partial
+        import torch
+        import dpengine as dp
+        from dpengine import lidar
+
+        points = torch.rand(100, 3) * 4
+        sample = lidar.make_sample(points, points, 0.1, labels=(points[:, 2] > 2).long())
+        batches = [lidar.collate([sample])]
+        model = dp.sparse.MinkUNet(3, 2, plan="narrow")
+        engine = dp.Engine(model, step=partial(lidar.training_step, point_power=1))
+        engine.fit(batches)
+        scores = engine.evaluate(batches, partial(lidar.scoring_step, classes=["low", "high"]))
+        print(lidar.score_table(scores))
+        ```
     """
     logits, sizes = _logits(model, batch), batch["points"].float()
     labels, shares = batch["labels"], sizes.pow(point_power)
@@ -74,7 +107,26 @@ def capturable_step(
 def scoring_step(
     model: nn.Module, batch: Views, classes: Sequence[str]
 ) -> dict[str, Quantity | Tensor]:
-    """Over the points: "loss", "miou", "accuracy", "per_class_iou/<class>" and "confusion"."""
+    """A step function that scores a segmentation network over the points, not the voxels.
+
+    Give it the classes with `functools.partial`. The scores follow the SemanticKITTI benchmark: one
+    confusion matrix counts every point of the evaluation.
+
+    Args:
+        model: A model as for `training_step`.
+        batch: A batch from `collate`, with labels. It may also be a list of batches of the same
+            points, such as mirror images, whose predictions are averaged.
+        classes: The names of the classes.
+
+    Returns:
+        Terms that an evaluation turns into the scores "loss", "miou", "accuracy",
+            "per_class_iou/<class>" and "confusion". That matrix has a row for each true class and a
+            column for each predicted one. Its extra last column counts the points without a
+            prediction.
+
+    Raises:
+        UsageError: The model has another number of classes.
+    """
     logits, first = _point_logits(model, batch)
     if logits.shape[1] != len(classes):
         raise UsageError(
@@ -93,7 +145,15 @@ def scoring_step(
 
 
 def prediction_step(model: nn.Module, batch: Views) -> Tensor:
-    """A class for every original point; `IGNORED` for those that the network didn't see."""
+    """A step function that predicts a class for every point, for `engine.predict`.
+
+    Args:
+        model: A model as for `training_step`.
+        batch: A batch from `collate`, or a list of batches as for `scoring_step`.
+
+    Returns:
+        The classes, in the points' order. A point that was left out of the voxels gets `IGNORED`.
+    """
     logits, first = _point_logits(model, batch)
     return logits.argmax(dim=1).where(first["point_voxel"] >= 0, IGNORED)
 

@@ -12,7 +12,14 @@ _PER_CLASS = "per_class_iou/"
 
 
 def score_table(scores: Scores) -> str:
-    """The scores of an evaluation with `scoring_step`, a class a line."""
+    """Format segmentation scores as a text table.
+
+    Args:
+        scores: The result of `score_classes`, or of an evaluation with `scoring_step`.
+
+    Returns:
+        A line with each class's IoU, and then lines with the mean IoU and the accuracy.
+    """
     rows = _rows(scores)
     width = max(len(name) for name, _ in rows) + 1
     lines = [f"{name:<{width}}{score:.4f}" for name, score in rows]

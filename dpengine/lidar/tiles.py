@@ -42,24 +42,44 @@ def predict_cloud(
 ) -> NDArray[np.int64]:
     """Predict a class for each point of a cloud of any size.
 
-    A cloud of more than `max_points` is cut into overlapping tiles, of which each device holds one
-    at a time. The classes are those of one whole pass if the model looks no further than `margin`,
-    every margin fits, and `encode` puts all tiles on the same grid of voxels.
+    A cloud of more than `max_points` points is cut into overlapping tiles, and each device holds
+    one tile at a time. A tile has a core, whose points it classifies, and a margin around the core,
+    which gives the network context.
+
+    The classes equal those of one pass over the whole cloud under three conditions. The model looks
+    no further than `margin`, no margin is thinned out, and `encode` puts all tiles on the same grid
+    of voxels.
 
     Args:
-        engine: Holds the model and the devices.
+        engine: The Engine that holds the model and the devices.
         positions: A row of x, y and z for each point.
-        encode: Takes the indices of one tile's points, in rising order, and returns their batch.
-        step: Takes the model and such a batch, and returns a class for each of the tile's points.
-        max_points: The most points in a tile, its margin included. This bounds the memory.
-        margin: How far a tile reaches beyond the points that it classifies, in the positions' unit.
-            A margin has room for half of `max_points`. One that holds more is thinned out.
+        encode: A function that takes the indices of one tile's points, in rising order, and returns
+            their batch. It is called only when a device is about to need the tile.
+        step: A step function that returns a class for each point of such a batch.
+        max_points: The most points in a tile, with its margin. This limits the memory. Up to half
+            of them are the core, and a margin that does not fit in the rest is thinned out.
+        margin: How far the margin reaches beyond the core, in the unit of the positions.
 
     Returns:
         The classes, in the points' order. A point whose position is not finite gets `IGNORED`.
 
     Raises:
-        UsageError: If an argument is out of range, or `step` does not give one class a point.
+        UsageError: An argument is out of range, or `step` does not give one class for each point.
+
+    Example:
+        ```python
+        import numpy as np
+        import dpengine as dp
+        from dpengine import lidar
+
+        positions, features = np.random.rand(200, 3) * 20, np.random.rand(200, 1)
+
+        def encode(rows):
+            return lidar.collate([lidar.make_sample(positions[rows], features[rows], 0.5)])
+
+        engine = dp.Engine(dp.sparse.MinkUNet(1, 2, plan="narrow"))
+        assert lidar.predict_cloud(engine, positions, encode).shape == (200,)
+        ```
     """
     job = (None, positions, encode)
     ((_, classes),) = predict_clouds(engine, [job], step=step, max_points=max_points, margin=margin)

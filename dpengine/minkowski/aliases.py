@@ -29,9 +29,13 @@ _SUBMODULES = (
 
 
 def install() -> None:
-    """From now on, `import MinkowskiEngine` gives this package, in this process.
+    """Make `import MinkowskiEngine` give this package, for code that you can't edit.
 
-    Call it before the code that imports MinkowskiEngine is itself imported.
+    Call it before that code is imported. It also covers MinkowskiEngine's submodules, and affects
+    only this process.
+
+    Raises:
+        UsageError: The real MinkowskiEngine is already imported.
     """
     if sys.modules.get(_THEIRS) not in (None, sys.modules[_OURS]):
         raise UsageError(
@@ -43,7 +47,7 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Undoes `install()` for later imports."""
+    """Undo `install()`. Modules that have already imported this package keep it."""
     if sys.modules.get(_THEIRS) is sys.modules[_OURS]:
         for name in _modules_of(_THEIRS):
             del sys.modules[name]

@@ -17,7 +17,11 @@ Target = Tensor | CoordinateMapKey | SparseTensor | None
 
 
 class MinkowskiNetwork(nn.Module):
-    """A module that knows its number of spatial axes, `D`."""
+    """A base class for networks, which only stores the number of spatial axes.
+
+    Args:
+        D: The number of spatial axes, such as 3. It becomes the attribute `D`.
+    """
 
     def __init__(self, D: int) -> None:  # noqa: N803
         super().__init__()
@@ -25,7 +29,7 @@ class MinkowskiNetwork(nn.Module):
 
 
 class MinkowskiModuleBase(nn.Module):
-    pass
+    """A base class for layers, which adds nothing to `nn.Module`."""
 
 
 class KernelLayer(MinkowskiModuleBase):

@@ -14,7 +14,14 @@ from dpengine.minkowski.tensor import SparseTensor, require_sparse
 
 
 def dense_coordinates(shape: Sequence[int]) -> Tensor:
-    """The coordinates of every cell of an array of [clouds, channels, x, y, ...]."""
+    """List the coordinates of every cell of a dense tensor.
+
+    Args:
+        shape: The tensor's shape, as (clouds, channels, x, y, ...).
+
+    Returns:
+        An int32 row of (cloud, x, y, ...) for each cell.
+    """
     axes = [torch.arange(size, dtype=torch.int32) for size in (shape[0], *shape[2:])]
     return torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).flatten(0, -2)
 
@@ -25,7 +32,22 @@ def to_sparse(
     coordinates: Tensor | None = None,
     device: torch.device | str | None = None,
 ) -> SparseTensor:
-    """The cells that aren't all zeros. `format` names the axes, as in "BCXX" or "BXXC"."""
+    """Convert a dense tensor to a sparse one, without the cells whose channels are all zero.
+
+    Args:
+        x: The dense tensor.
+        format: A letter for each axis: "B" for the clouds, which come first, "C" for the channels,
+            and "X" for each spatial axis. An example is "BXXC". By default, the channels are
+            second.
+        coordinates: Not supported. Use `to_sparse_all`.
+        device: The device of the result. The default is that of `x`.
+
+    Returns:
+        A sparse tensor with stride 1.
+
+    Raises:
+        UsageError: `format` does not fit `x`, or `coordinates` is given.
+    """
     if coordinates is not None:
         raise unsupported("to_sparse(coordinates=...)")
     format = format or "BC" + "X" * (x.ndim - 2)
@@ -40,13 +62,28 @@ def to_sparse(
 
 
 def to_sparse_all(dense_tensor: Tensor, coordinates: Tensor | None = None) -> SparseTensor:
-    """Every cell. `coordinates` saves making `dense_coordinates` again."""
+    """Convert a dense tensor to a sparse one that keeps every cell.
+
+    Args:
+        dense_tensor: A tensor of shape (clouds, channels, x, y, ...).
+        coordinates: The result of `dense_coordinates` for that shape, to save computing it again.
+
+    Returns:
+        A sparse tensor with stride 1.
+    """
     if coordinates is None:
         coordinates = dense_coordinates(dense_tensor.shape)
     return SparseTensor(dense_tensor.movedim(1, -1).flatten(0, -2), coordinates)
 
 
 class MinkowskiToSparseTensor(MinkowskiModuleBase):
+    """A layer that converts a dense tensor or a `TensorField` to a sparse tensor.
+
+    Args:
+        remove_zeros: Whether to leave out a dense tensor's cells whose channels are all zero.
+        coordinates: As for `to_sparse_all`. If they are given, every cell is kept.
+    """
+
     def __init__(self, remove_zeros: bool = True, coordinates: Tensor | None = None) -> None:
         super().__init__()
         self.remove_zeros, self.coordinates = remove_zeros, coordinates
@@ -60,6 +97,13 @@ class MinkowskiToSparseTensor(MinkowskiModuleBase):
 
 
 class MinkowskiToDenseTensor(MinkowskiModuleBase):
+    """A layer that converts a sparse tensor to a dense one, with `SparseTensor.dense`.
+
+    Args:
+        shape: The shape of the result, as (clouds, channels, x, y, ...). By default it is just
+            large enough.
+    """
+
     def __init__(self, shape: torch.Size | None = None) -> None:
         super().__init__()
         self.shape = shape
@@ -70,5 +114,7 @@ class MinkowskiToDenseTensor(MinkowskiModuleBase):
 
 
 class MinkowskiToFeature(MinkowskiModuleBase):
+    """A layer that returns the features of a sparse tensor or a field, as a plain tensor."""
+
     def forward(self, x: Rows) -> Tensor:
         return x.features

@@ -14,7 +14,37 @@ from dpengine.sparse.ops.pooling import channelwise_convolution, table_of
 
 
 class MinkowskiConvolutionBase(KernelLayer):
-    """`kernel` is [offsets, in, out], or [in, out] for size 1 and stride 1; `bias` is [1, out]."""
+    """The base class of the convolutions, which defines their arguments and their weights.
+
+    `kernel_size`, `stride` and `dilation` each take one number, or one for each axis. Convolutions
+    have no double backward.
+
+    Args:
+        in_channels: The number of features of each input voxel.
+        out_channels: The number of features of each output voxel.
+        kernel_size: The kernel's length. It is required, unless you give a `kernel_generator`. Odd
+            sizes are centred on the voxel, and even sizes start at it.
+        stride: The factor by which the output is coarser than the input, or finer in a transposed
+            layer.
+        dilation: The distance between the kernel's cells, in voxels.
+        bias: Whether to add a learned bias.
+        kernel_generator: A `KernelGenerator`, which replaces `kernel_size`, `stride`, `dilation`
+            and `dimension`.
+        expand_coordinates: Give the output every voxel that the kernel reaches. This argument, even
+            at its default, overrides that of the `kernel_generator`.
+        convolution_mode: It is accepted and has no effect.
+        dimension: The number of spatial axes, such as 3. It is required, unless you give a
+            `kernel_generator`.
+
+    Attributes:
+        kernel: The weights, of shape (kernel cells, in_channels, out_channels). For size 1 and
+            stride 1, the shape is (in_channels, out_channels).
+        bias: The bias, of shape (1, out_channels), or None.
+
+    Raises:
+        UsageError: `dimension` or `kernel_size` is missing, or a size is not a whole number above
+            0.
+    """
 
     def __init__(
         self,
@@ -47,7 +77,20 @@ class MinkowskiConvolutionBase(KernelLayer):
         _initialize(self, self.out_channels if is_transpose else self.in_channels)
 
     def forward(self, input: SparseTensor, coordinates: Target = None) -> SparseTensor:
-        """As in MinkowskiEngine, a layer of size 1 and stride 1 ignores `coordinates`."""
+        """Apply the convolution.
+
+        Args:
+            input: A sparse tensor with `in_channels` features.
+            coordinates: The voxels at which to compute the output: a tensor of coordinates, a
+                `CoordinateMapKey` or a `SparseTensor`. By default the layer chooses them. As in
+                MinkowskiEngine, a layer of size 1 and stride 1 ignores this argument.
+
+        Returns:
+            A sparse tensor with `out_channels` features.
+
+        Raises:
+            UsageError: `input` is not a sparse tensor, or has other channels or axes.
+        """
         self._check(input, self.in_channels)
         if self.use_mm:
             grid, features = input.grid, input.features @ self.kernel
@@ -64,17 +107,38 @@ class MinkowskiConvolutionBase(KernelLayer):
 
 
 class MinkowskiConvolution(MinkowskiConvolutionBase):
-    """A convolution over occupied voxels. With stride 1 the output has the input's voxels."""
+    """A convolution that computes only at occupied voxels.
+
+    With stride 1, the output has the input's voxels. `MinkowskiConvolutionBase` describes the
+    arguments.
+
+    Example:
+        ```python
+        import torch
+        import dpengine.minkowski as ME
+
+        x = ME.SparseTensor(torch.rand(2, 4), torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0]]))
+        y = ME.MinkowskiConvolution(4, 8, kernel_size=3, stride=2, dimension=3)(x)
+        assert y.F.shape == (1, 8) and y.tensor_stride == [2, 2, 2]
+        ```
+    """
 
 
 class MinkowskiConvolutionTranspose(MinkowskiConvolutionBase):
-    """Writes onto the manager's first coordinates at the finer stride, or generates some."""
+    """A transposed convolution, which returns to the finer voxels that its input came from.
+
+    It writes onto the first coordinates that the coordinate manager has at the finer stride. If
+    there are none, it generates new voxels. `MinkowskiConvolutionBase` describes the arguments.
+    """
 
     is_transpose = True
 
 
 class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionBase):
-    """A transposed convolution onto every voxel that its kernel reaches."""
+    """A transposed convolution that generates every voxel that its kernel reaches.
+
+    `MinkowskiConvolutionBase` describes the arguments.
+    """
 
     is_transpose = True
 
@@ -95,7 +159,24 @@ class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionBase):
 
 
 class MinkowskiChannelwiseConvolution(KernelLayer):
-    """Convolves each channel by itself. `kernel` is [offsets, channels]."""
+    """A depthwise convolution, in which each channel has its own kernel.
+
+    Call it as `layer(input, coords=None)`, where `coords` is the `coordinates` of the other
+    convolutions.
+
+    Args:
+        in_channels: The number of channels, of both the input and the output.
+        kernel_size: The kernel's length, as for `MinkowskiConvolutionBase`.
+        stride: The factor by which the output is coarser than the input.
+        dilation: The distance between the kernel's cells, in voxels.
+        bias: Whether to add a learned bias.
+        kernel_generator: A `KernelGenerator`, which replaces the kernel's other arguments.
+        dimension: The number of spatial axes, such as 3.
+
+    Attributes:
+        kernel: The weights, of shape (kernel cells, in_channels).
+        bias: The bias, of shape (1, in_channels), or None.
+    """
 
     def __init__(
         self,

@@ -21,9 +21,41 @@ from dpengine.sparse.tensor import require_features
 
 
 class TensorField(Rows):
-    """A row of features for each point (cloud, x, y, ...), in units of the finest voxels.
+    """A batch of points, with a row of features for each row of real-valued coordinates.
 
-    `sparse()` merges the points of each voxel, and `SparseTensor.slice` returns to the points.
+    `sparse()` merges the points into voxels, and `SparseTensor.slice` returns to the points. A
+    field also has a `SparseTensor`'s `F`, `C`, `D`, `tensor_stride`, `coordinate_manager`, views of
+    single clouds, `float`, `double` and `detach`. Arithmetic needs the same coordinates.
+
+    Args:
+        features: A tensor of shape (points, channels).
+        coordinates: Rows of (cloud, x, y, ...), in units of the finest voxels. So divide the
+            positions by the voxel size first.
+        tensor_stride: The stride that is recorded in the field's key.
+        coordinate_field_map_key: The key of another field, in place of `coordinates`. Give that
+            field's `coordinate_manager` too.
+        coordinate_manager: The manager that holds the coordinates. By default, a new one is made.
+        quantization_mode: How `sparse()` merges the points of a voxel.
+        allocator_type: It is accepted and has no effect.
+        minkowski_algorithm: It is accepted and has no effect.
+        requires_grad: If given, it is set on the features.
+        device: The device to move the features and the coordinates to.
+
+    Raises:
+        UsageError: The shapes do not match, a coordinate is not finite, or you gave both or neither
+            of `coordinates` and a key.
+
+    Example:
+        ```python
+        import torch
+        import dpengine.minkowski as ME
+
+        points = torch.rand(100, 3)
+        coordinates = ME.utils.batched_coordinates([points / 0.25], dtype=torch.float32)
+        field = ME.TensorField(points, coordinates)
+        voxels = ME.MinkowskiConvolution(3, 8, kernel_size=3, dimension=3)(field.sparse())
+        assert voxels.slice(field).F.shape == (100, 8)
+        ```
     """
 
     def __init__(
@@ -66,6 +98,7 @@ class TensorField(Rows):
 
     @property
     def coordinate_field_map_key(self) -> CoordinateMapKey:
+        """The key under which the coordinate manager holds this field's coordinates."""
         return CoordinateMapKey(*self._level)
 
     coordinate_key = coordinate_field_map_key
@@ -91,7 +124,17 @@ class TensorField(Rows):
         coordinate_map_key: CoordinateMapKey | None = None,
         quantization_mode: Mode | None = None,
     ) -> SparseTensor:
-        """Merges the points of each voxel: of new ones at this stride, or of those of the key."""
+        """Merge the points of each voxel into one row.
+
+        Args:
+            tensor_stride: The size of the voxels to make.
+            coordinate_map_key: The key of existing voxels to use instead. Points outside them are
+                left out.
+            quantization_mode: How to merge the features. The default is the field's own mode.
+
+        Returns:
+            A sparse tensor with the same coordinate manager.
+        """
         reduction = reduction_of(quantization_mode or self.quantization_mode)
         if coordinate_map_key is None:
             level = Level(per_axis("tensor_stride", tensor_stride, self.D))
@@ -106,7 +149,11 @@ class TensorField(Rows):
         return on_grid(features[1:], grid)
 
     def splat(self) -> SparseTensor:
-        """Shares each point's features among the corners of its voxel, by their nearness."""
+        """Spread each point's features over the grid cells around it, by linear interpolation.
+
+        Returns:
+            A sparse tensor with the weighted sums.
+        """
         return on_grid(*interpolation.splat(self.features, self.coordinates, self._pyramid))
 
     def inverse_mapping(self, sparse_tensor_map_key: CoordinateMapKey) -> Tensor:

@@ -27,7 +27,25 @@ def per_axis(name: str, value: Any, dimension: int, least: int = 1) -> tuple[int
 
 
 class KernelGenerator:
-    """A kernel's shape and stride. A layer that is given one ignores its own such arguments."""
+    """The shape and the stride of a kernel, for a convolution or a pooling layer.
+
+    A layer that is given one ignores its own `kernel_size`, `stride`, `dilation` and `dimension`.
+
+    Args:
+        kernel_size: The kernel's length: one number, or one for each axis. It is required.
+        stride: The layer's stride, in the same form.
+        dilation: The distance between the kernel's cells, in the same form.
+        is_transpose: It is accepted and has no effect, because the layer's class decides that.
+        region_type: The kernel's shape.
+        region_offsets: Not supported, unless it is empty.
+        expand_coordinates: Give the output every voxel that the kernel reaches. A convolution's own
+            argument overrides this one.
+        axis_types: Not supported, unless every item equals `region_type`.
+        dimension: The number of spatial axes, such as 3. It is required.
+
+    Raises:
+        UsageError: An argument is missing, out of range or not supported.
+    """
 
     def __init__(
         self,

@@ -7,7 +7,16 @@ from dpengine.sparse.pyramid import Level
 
 
 class CoordinateMapKey:
-    """Made from a tensor stride and a name, or from a number of columns, to be set later."""
+    """The name by which a `CoordinateManager` knows one set of coordinates.
+
+    You usually take it from a tensor's `coordinate_map_key`.
+
+    Args:
+        tensor_stride: A list with the stride along each axis. A single number means something else:
+            it is the number of coordinate columns, and makes an empty key for
+            `CoordinateManager.union_map` to fill.
+        string_id: A name that separates sets of coordinates with the same stride.
+    """
 
     def __init__(self, tensor_stride: int | Sequence[int], string_id: str = "") -> None:
         self._level: Level | None = None

@@ -1,4 +1,4 @@
-"""The coordinate manager: MinkowskiEngine's view of a pyramid."""
+"""The coordinate manager, which is MinkowskiEngine's interface to a `Pyramid`."""
 
 from collections.abc import Sequence
 from operator import mul
@@ -24,7 +24,18 @@ from dpengine.sparse.tensor import require_32_bits
 class CoordinateManager:
     """Holds the coordinates of related tensors, and the maps between them.
 
-    Two managers are equal if they hold the same ones. Only `D` matters among the arguments.
+    A tensor makes its own manager, and the layers pass it on to their outputs. Compare managers
+    with `==`, not with `is`. The methods raise `UsageError` for a key that the manager lacks.
+
+    Args:
+        D: The number of spatial axes, such as 3. It is required.
+        num_threads: It is accepted and has no effect.
+        coordinate_map_type: It is accepted and has no effect.
+        allocator_type: It is accepted and has no effect.
+        minkowski_algorithm: It is accepted and has no effect.
+
+    Raises:
+        UsageError: `D` is below 1.
     """
 
     def __init__(
@@ -63,7 +74,16 @@ class CoordinateManager:
     def insert_and_map(
         self, coordinates: Tensor, tensor_stride: PerAxis = 1, string_id: str = ""
     ) -> tuple[CoordinateMapKey, tuple[Tensor, Tensor]]:
-        """The new key, the first row of each distinct cell, and each row's place among those."""
+        """Add a set of voxels, without its duplicates.
+
+        Args:
+            coordinates: Rows of (cloud, x, y, ...). Real numbers are rounded down.
+            tensor_stride: The size of the voxels.
+            string_id: A name for the key.
+
+        Returns:
+            `(key, (unique_index, inverse_mapping))`, with the last two as in `SparseTensor`.
+        """
         cells = round_down(self._checked(coordinates), (1,) * self.D)
         grid, *maps = grids.insert(self.pyramid, cells, self._level(tensor_stride, string_id))
         return key_of(grid), (maps[0], maps[1])
@@ -71,6 +91,16 @@ class CoordinateManager:
     def insert_field(
         self, coordinates: Tensor, tensor_stride: PerAxis = 1, string_id: str = ""
     ) -> CoordinateMapKey:
+        """Add the coordinates of a field's points.
+
+        Args:
+            coordinates: Rows of (cloud, x, y, ...), which may be real numbers.
+            tensor_stride: The stride to record in the key.
+            string_id: A name for the key.
+
+        Returns:
+            The key of the points.
+        """
         level, points = self._level(tensor_stride, string_id), self.pyramid.points
         if level in points:
             level = level._replace(name=f"{string_id}#{len(points)}")
@@ -80,9 +110,25 @@ class CoordinateManager:
         return CoordinateMapKey(*level)
 
     def get_coordinates(self, coords_key_or_tensor_strides: CoordinateMapKey | PerAxis) -> Tensor:
+        """Look up a set of voxels.
+
+        Args:
+            coords_key_or_tensor_strides: Its key, or the stride of a set that has no name.
+
+        Returns:
+            Its rows of (cloud, x, y, ...). This is the manager's own tensor, so do not edit it.
+        """
         return self.grid(coords_key_or_tensor_strides).coordinates
 
     def get_coordinate_field(self, key: CoordinateMapKey) -> Tensor:
+        """Look up the points of a field.
+
+        Args:
+            key: The field's key.
+
+        Returns:
+            Its rows of (cloud, x, y, ...).
+        """
         if key.level not in self.pyramid.points:
             raise UsageError(
                 f"This coordinate manager has no field for {key}. Take the key and the manager "
@@ -91,11 +137,29 @@ class CoordinateManager:
         return self.pyramid.points[key.level]
 
     def size(self, coordinate_map_key: CoordinateMapKey) -> int:
+        """Count the voxels of a set.
+
+        Args:
+            coordinate_map_key: The set's key.
+
+        Returns:
+            Its number of rows.
+        """
         return len(self.get_coordinates(coordinate_map_key))
 
     def stride(
         self, coordinate_map_key: CoordinateMapKey, stride: PerAxis, string_id: str = ""
     ) -> CoordinateMapKey:
+        """Find or make the coarser voxels that contain a set of voxels.
+
+        Args:
+            coordinate_map_key: The key of the finer voxels.
+            stride: The factor by which the new voxels are larger.
+            string_id: A name for the new key.
+
+        Returns:
+            The key of the coarser voxels.
+        """
         grid, factors = self.grid(coordinate_map_key), per_axis("stride", stride, self.D)
         if not string_id:
             return key_of(grid.coarser(factors))
@@ -105,17 +169,33 @@ class CoordinateManager:
         return CoordinateMapKey(*level)
 
     def origin(self) -> CoordinateMapKey:
-        """The key of one row for each cloud, on which global pooling puts its results."""
+        """Find the coordinates on which global pooling puts its results.
+
+        Returns:
+            The key of a set with one row for each cloud.
+        """
         inputs = [*self.pyramid.points.values(), *self.pyramid.coordinates.values()]
         if not inputs:
             raise UsageError("This coordinate manager has no clouds yet. Insert coordinates first.")
         return key_of(grids.origins(self.pyramid, inputs[0])[0])
 
     def number_of_unique_batch_indices(self) -> int:
+        """Count the clouds.
+
+        Returns:
+            The number of distinct clouds in the manager's first input.
+        """
         return self.size(self.origin())
 
     def origin_map(self, key: CoordinateMapKey) -> tuple[Tensor, list[Tensor]]:
-        """The clouds' numbers, and the rows of each cloud from 0 to the last."""
+        """Group the rows of a set of voxels by cloud.
+
+        Args:
+            key: The set's key.
+
+        Returns:
+            The clouds' numbers, and a list with the row indices of each cloud from 0 to the last.
+        """
         grid = self.grid(key)
         origin = grids.grid_origins(grid)[0]
         return origin.coordinates[:, 0].long(), grids.rows_by_cloud(grid.coordinates, origin)
@@ -132,7 +212,23 @@ class CoordinateManager:
         is_transpose: bool = False,
         is_pool: bool = False,
     ) -> dict[int, Tensor]:
-        """For each offset that has any, its pairs: a row of inputs above a row of outputs."""
+        """List the pairs of input and output voxels that a kernel connects.
+
+        Args:
+            in_key: The key of the input voxels.
+            out_key: The key of the output voxels.
+            stride: The kernel's stride, as for `KernelGenerator`.
+            kernel_size: The kernel's length.
+            dilation: The distance between the kernel's cells.
+            region_type: The kernel's shape.
+            region_offset: Not supported, unless it is empty.
+            is_transpose: Whether the layer is transposed.
+            is_pool: Whether the layer is a pooling layer.
+
+        Returns:
+            A tensor of shape (2, pairs) for each index of a kernel cell that has any pairs. Its
+                first row holds the input rows, and its second the output rows.
+        """
         shape = kernel_size, stride, dilation, is_transpose, region_type, region_offset
         window = KernelGenerator(*shape, dimension=self.D).window
         used = window.for_pooling() if is_pool else window
@@ -148,7 +244,15 @@ class CoordinateManager:
     def stride_map(
         self, in_key: CoordinateMapKey, stride_key: CoordinateMapKey
     ) -> tuple[Tensor, Tensor]:
-        """The rows of the first key that lie in a cell of the second, and the rows of the cells."""
+        """Find the coarser voxel that contains each finer voxel.
+
+        Args:
+            in_key: The key of the finer voxels.
+            stride_key: The key of the coarser voxels.
+
+        Returns:
+            The rows of the finer voxels that lie in a coarser one, and the rows of those.
+        """
         coarse = self.grid(stride_key)
         cells = coarse.rows_at(round_down(self.get_coordinates(in_key), coarse.level.strides))
         rows = cells.nonzero()[:, 0]
@@ -157,7 +261,15 @@ class CoordinateManager:
     def union_map(
         self, in_keys: Sequence[CoordinateMapKey], out_key: CoordinateMapKey
     ) -> list[Tensor]:
-        """Sets `out_key` to the union. For each input, its rows above their rows in the union."""
+        """Make the union of several sets of voxels.
+
+        Args:
+            in_keys: The keys of the sets, which must have the same stride.
+            out_key: A key that is changed in place, to name the union.
+
+        Returns:
+            For each set, a tensor of shape (2, rows): its own rows, and their rows in the union.
+        """
         merged, places = grids.union([self.grid(key) for key in in_keys])
         out_key.set_key(*merged.level)
         return [torch.stack([torch.arange(len(x), device=x.device), x]) for x in places]

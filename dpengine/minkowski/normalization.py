@@ -11,7 +11,18 @@ from dpengine.sparse.ops.groups import standardize
 
 
 class MinkowskiBatchNorm(nn.Module):
-    """`nn.BatchNorm1d` over all rows, kept as `.bn`."""
+    """Batch normalisation over all rows of a sparse tensor or a field.
+
+    Args:
+        num_features: The number of channels.
+        eps: The number that is added to the variance.
+        momentum: The weight of each batch in the running statistics, as in `nn.BatchNorm1d`.
+        affine: Whether to learn a scale and a shift.
+        track_running_stats: Whether to keep running statistics for eval mode.
+
+    Attributes:
+        bn: The `nn.BatchNorm1d` that holds the weights and the statistics.
+    """
 
     def __init__(
         self,
@@ -31,7 +42,13 @@ class MinkowskiBatchNorm(nn.Module):
 
 
 class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
-    """Takes its statistics over all replicas."""
+    """A `MinkowskiBatchNorm` that takes its statistics over all replicas.
+
+    `MinkowskiBatchNorm` describes the other arguments.
+
+    Args:
+        process_group: It is passed on to `nn.SyncBatchNorm`. dpengine does not need it.
+    """
 
     def __init__(
         self,
@@ -47,7 +64,15 @@ class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
-        """The module with each `MinkowskiBatchNorm` synced. It keeps its parameters."""
+        """Replace each `MinkowskiBatchNorm` in a model with a synced one.
+
+        Args:
+            module: The model, which is changed in place. It keeps its parameters.
+            process_group: It is passed on to `nn.SyncBatchNorm`. dpengine does not need it.
+
+        Returns:
+            The model, or a new layer if `module` is itself a `MinkowskiBatchNorm`.
+        """
         if isinstance(module, MinkowskiBatchNorm):
             synced = cls(1).train(module.training)
             synced.bn = nn.SyncBatchNorm.convert_sync_batchnorm(module.bn, process_group)
@@ -58,7 +83,15 @@ class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
 
 
 class MinkowskiInstanceNorm(MinkowskiModuleBase):
-    """Normalises each channel over each cloud. `weight` and `bias` are [1, channels]."""
+    """Normalises each channel over each cloud of a sparse tensor or a field.
+
+    Args:
+        num_features: The number of channels.
+
+    Attributes:
+        weight: The learned scale, of shape (1, num_features).
+        bias: The learned shift, of the same shape.
+    """
 
     def __init__(self, num_features: int) -> None:
         super().__init__()

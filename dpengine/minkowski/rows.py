@@ -46,7 +46,7 @@ def _operator(operation: Operation, in_place: Operation | None = None) -> Callab
 
 
 class Rows(ABC):
-    """As in MinkowskiEngine, `float`, `double` and `detach` change the tensor itself."""
+    """The base class of `SparseTensor` and `TensorField`."""
 
     features: Tensor
     quantization_mode: Mode
@@ -65,7 +65,7 @@ class Rows(ABC):
 
     @abstractmethod
     def origins(self) -> tuple[Grid, Tensor]:
-        """A grid with a row for each cloud, and for each row here the row of its cloud there."""
+        """A grid with one row for each cloud, and the row in that grid of each of our rows."""
 
     def has_rows_of(self, other: "Rows") -> bool:
         mine, theirs = self.coordinates, other.coordinates
@@ -107,6 +107,7 @@ class Rows(ABC):
 
     @property
     def dimension(self) -> int:
+        """The number of spatial axes. `D` is the same."""
         return self.coordinates.shape[1] - 1
 
     D = dimension
@@ -138,43 +139,85 @@ class Rows(ABC):
         return self
 
     def float(self) -> Self:
+        """Convert the features to float32. Unlike torch's method, this works in place.
+
+        Returns:
+            This tensor.
+        """
         self.features = self.features.float()
         return self
 
     def double(self) -> Self:
+        """Convert the features to float64. Unlike torch's method, this works in place.
+
+        Returns:
+            This tensor.
+        """
         self.features = self.features.double()
         return self
 
     def detach(self) -> Self:
+        """Detach the features from autograd. Unlike torch's method, this works in place.
+
+        Returns:
+            This tensor.
+        """
         self.features = self.features.detach()
         return self
 
     @property
     def decomposition_permutations(self) -> list[Tensor]:
-        """The rows of each cloud."""
+        """A list with the row indices of each cloud, in the tensor's order."""
         return rows_by_cloud(self.coordinates, self.origins()[0])
 
     _batchwise_row_indices = decomposition_permutations  # published models use this name too
 
     @property
     def decomposed_coordinates(self) -> list[Tensor]:
+        """A list with the coordinates of each cloud, without the column of cloud numbers."""
         return [self.coordinates[rows, 1:] for rows in self.decomposition_permutations]
 
     @property
     def decomposed_features(self) -> list[Tensor]:
+        """A list with the features of each cloud."""
         return [self.features[rows] for rows in self.decomposition_permutations]
 
     @property
     def decomposed_coordinates_and_features(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The pair of `decomposed_coordinates` and `decomposed_features`."""
         return self.decomposed_coordinates, self.decomposed_features
 
     def coordinates_at(self, batch_index: int) -> Tensor:
+        """Select the coordinates of one cloud.
+
+        Args:
+            batch_index: The cloud's number.
+
+        Returns:
+            Its rows of (x, y, ...).
+        """
         return self.coordinates[self.coordinates[:, 0] == batch_index, 1:]
 
     def features_at(self, batch_index: int) -> Tensor:
+        """Select the features of one cloud.
+
+        Args:
+            batch_index: The cloud's number.
+
+        Returns:
+            Its rows of features.
+        """
         return self.features[self.coordinates[:, 0] == batch_index]
 
     def coordinates_and_features_at(self, batch_index: int) -> tuple[Tensor, Tensor]:
+        """Select the coordinates and the features of one cloud.
+
+        Args:
+            batch_index: The cloud's number.
+
+        Returns:
+            The results of `coordinates_at` and `features_at`.
+        """
         return self.coordinates_at(batch_index), self.features_at(batch_index)
 
     if not TYPE_CHECKING:

@@ -14,9 +14,21 @@ from dpengine.sparse.ops.interpolation import interpolate
 
 
 class MinkowskiPruning(MinkowskiModuleBase):
-    """Keeps the rows where `mask` is true, in their order."""
+    """Removes voxels from a sparse tensor."""
 
     def forward(self, input: SparseTensor, mask: Tensor) -> SparseTensor:
+        """Keep only the rows where the mask is true.
+
+        Args:
+            input: A sparse tensor.
+            mask: A boolean for each row.
+
+        Returns:
+            A sparse tensor with those rows, in their order.
+
+        Raises:
+            UsageError: `mask` has another shape or dtype.
+        """
         require_sparse(input, self)
         if mask.dtype not in (torch.bool, torch.uint8) or mask.shape != (len(input),):
             raise UsageError(
@@ -28,13 +40,29 @@ class MinkowskiPruning(MinkowskiModuleBase):
 
 
 class MinkowskiInterpolation(MinkowskiModuleBase):
-    """The features at points; if asked, also the pairs of voxels and points, and their weights."""
+    """Interpolates a sparse tensor's features linearly, at any points.
+
+    Args:
+        return_kernel_map: Also return which voxels contribute to which points, as a pair of
+            tensors: the rows of the voxels, and the rows of the points.
+        return_weights: Also return the weight of each such contribution.
+    """
 
     def __init__(self, return_kernel_map: bool = False, return_weights: bool = False) -> None:
         super().__init__()
         self.return_kernel_map, self.return_weights = return_kernel_map, return_weights
 
     def forward(self, input: SparseTensor, tfield: Tensor) -> Any:
+        """Compute the features at the points. Empty voxels count as zeros.
+
+        Args:
+            input: A sparse tensor.
+            tfield: A plain tensor with rows of (cloud, x, y, ...), which may be real numbers.
+
+        Returns:
+            A plain tensor with a row for each point. If you asked for the kernel map or the
+                weights, the result is a tuple in which they follow it.
+        """
         require_sparse(input, self)
         rows, weights = input.corners_of(tfield)
         results: list[Any] = [interpolate(input.features, rows, weights)]

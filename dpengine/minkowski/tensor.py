@@ -24,11 +24,50 @@ if TYPE_CHECKING:
 
 
 class SparseTensor(builtin.SparseTensor, Rows):
-    """A row of features for each distinct row of integer coordinates (cloud, x, y, ...).
+    """A batch of voxels, with a row of features for each distinct row of integer coordinates.
 
-    Give either `coordinates`, or the `coordinate_map_key` and `coordinate_manager` of another
-    tensor. Rows keep their order, and `quantization_mode` says how duplicates are merged:
-    `unique_index` lists the first of each, and `inverse_mapping` gives each given row's place.
+    Give either `coordinates`, or the `coordinate_map_key` and the `coordinate_manager` of another
+    tensor. The rows keep their order.
+
+    `+`, `-`, `*` and `/` take another sparse tensor, a plain tensor or a number. If two sparse
+    tensors have different coordinates, the result has the voxels of both. Rows that only the left
+    one has stay as they are, even in a product.
+
+    `C` is the manager's own tensor, so clone it before you edit it.
+
+    Args:
+        features: A tensor of shape (rows, channels).
+        coordinates: Rows of (cloud, x, y, ...), with any number of axes. Real numbers are rounded
+            down. `utils.batched_coordinates` makes such rows.
+        tensor_stride: The size of the voxels: one number, or one for each axis.
+        coordinate_map_key: The key of existing coordinates, in place of `coordinates`.
+        coordinate_manager: The manager that holds the coordinates. By default, a new one is made.
+        quantization_mode: How rows with the same coordinates are merged. By default, the first is
+            kept.
+        allocator_type: It is accepted and has no effect.
+        minkowski_algorithm: It is accepted and has no effect.
+        requires_grad: If given, it is set on the features.
+        device: The device to move the features and the coordinates to.
+
+    Attributes:
+        features: The features, with a row for each voxel.
+        unique_index: For each voxel, the first of the given rows that lies in it. It is None unless
+            the tensor was made from `coordinates`.
+        inverse_mapping: For each given row, the row of its voxel. It is None in the same cases.
+
+    Raises:
+        UsageError: The shapes do not match, a coordinate is not finite or does not fit in 32 bits,
+            or you gave both or neither of `coordinates` and a key.
+
+    Example:
+        ```python
+        import torch
+        import dpengine.minkowski as ME
+
+        clouds = [torch.tensor([[0, 0, 0], [1, 0, 0]]), torch.tensor([[5, 5, 5]])]
+        x = ME.SparseTensor(torch.rand(3, 4), ME.utils.batched_coordinates(clouds))
+        assert [len(each) for each in x.decomposed_features] == [2, 1]
+        ```
     """
 
     def __init__(
@@ -65,14 +104,17 @@ class SparseTensor(builtin.SparseTensor, Rows):
 
     @property
     def tensor_stride(self) -> list[int]:  # type: ignore[override]
+        """The size of the voxels along each axis, in units of the finest voxels."""
         return list(self.grid.level.strides)
 
     @property
     def coordinate_manager(self) -> CoordinateManager:
+        """The manager that holds this tensor's coordinates."""
         return CoordinateManager.of(self.grid.pyramid)
 
     @property
     def coordinate_map_key(self) -> CoordinateMapKey:
+        """The key under which the coordinate manager holds this tensor's coordinates."""
         return key_of(self.grid)
 
     coordinate_key = coordinate_map_key
@@ -88,10 +130,23 @@ class SparseTensor(builtin.SparseTensor, Rows):
         min_coordinate: PerAxis | None = None,
         contract_stride: bool = True,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """An array of [clouds, channels, x, y, ...], the lowest coordinates, and the stride.
+        """Convert to a dense tensor, with zeros in the empty cells.
 
-        The array starts at `min_coordinate`, or else at 0. `contract_stride` leaves out the cells
-        between multiples of the stride.
+        Args:
+            shape: The shape of the result, as (clouds, channels, x, y, ...). By default it is just
+                large enough.
+            min_coordinate: The coordinates of the first cell. The default is 0, so you must give
+                this if any coordinate is negative.
+            contract_stride: Make each voxel one cell. Otherwise the cells have the finest size, and
+                those between multiples of the stride are zeros.
+
+        Returns:
+            Three tensors: the dense one, the lowest coordinates, and the stride. The second is
+                `min_coordinate`, if you gave it.
+
+        Raises:
+            UsageError: A voxel lies outside the dense tensor, or `min_coordinate` is not a multiple
+                of the stride.
         """
         strides = self.grid.level.strides
         given = min_coordinate.flatten() if isinstance(min_coordinate, Tensor) else min_coordinate
@@ -107,7 +162,15 @@ class SparseTensor(builtin.SparseTensor, Rows):
         raise unsupported("SparseTensor.sparse()")
 
     def slice(self, X: "TensorField | SparseTensor") -> "TensorField":  # noqa: N803
-        """For each point that `X` was made of, the features of its voxel here, or else zeros."""
+        """Give each original point the features of its voxel in this tensor.
+
+        Args:
+            X: The field or the sparse tensor that was the network's input.
+
+        Returns:
+            A field with a row for each point that `X` was made from. A point whose voxel is missing
+                here gets zeros.
+        """
         field = _as_field(X)
         # A tensor's given coordinates need not be multiples of its stride, so they aren't rounded.
         is_alike = isinstance(X, SparseTensor) and X.tensor_stride == self.tensor_stride
@@ -115,19 +178,41 @@ class SparseTensor(builtin.SparseTensor, Rows):
         return field.with_features(groups.read(self.features, self.grid.rows_at(cells)))
 
     def cat_slice(self, X: "TensorField | SparseTensor") -> "TensorField":  # noqa: N803
-        """As `slice`, followed by the points' own features."""
+        """Do the same as `slice`, and append each point's own features.
+
+        Args:
+            X: The field or the sparse tensor that was the network's input.
+
+        Returns:
+            A field with this tensor's channels, followed by those of `X`.
+        """
         field = self.slice(X)
         return field.with_features(torch.cat([field.features, _as_field(X).features], dim=1))
 
     def features_at_coordinates(self, query_coordinates: Tensor) -> Tensor:
-        """Interpolates between the voxels around each row of (cloud, x, y, ...)."""
+        """Interpolate the features linearly, at any points. Empty voxels count as zeros.
+
+        Args:
+            query_coordinates: Rows of (cloud, x, y, ...), which may be real numbers.
+
+        Returns:
+            A plain tensor with a row for each point.
+        """
         return interpolation.interpolate(self.features, *self.corners_of(query_coordinates))
 
     def interpolate(self, X: "TensorField") -> "TensorField":  # noqa: N803
+        """Interpolate the features linearly, at the points of a field.
+
+        Args:
+            X: The field.
+
+        Returns:
+            A field on the same points.
+        """
         return X.with_features(self.features_at_coordinates(X.coordinates))
 
     def corners_of(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """By corner and point: the row here counted from 1 (0 for none), and its weight."""
+        """The rows of the voxels around each point, counted from 1 (0: none), and their weights."""
         if points.shape[1:] != self.coordinates.shape[1:]:
             raise UsageError(
                 f"Points must be rows of a cloud's number and {self.D} coordinates, not of shape "

@@ -14,9 +14,40 @@ from dpengine.sparse.tensor import SparseTensor
 
 
 class Convolution(nn.Module):
-    """A 3D convolution over occupied voxels. With stride 1 the output has the input's voxels.
+    """A 3D convolution that computes only at occupied voxels.
 
-    `kernel` is [size**3, in, out], or [in, out] for size 1 and stride 1; `bias` is [1, out].
+    With stride 1, the output has the input's voxels. With a larger stride, the coordinates are
+    rounded down to multiples of the output's `tensor_stride`. The layer follows autocast, and has
+    no double backward.
+
+    Args:
+        in_channels: The number of features of each input voxel.
+        out_channels: The number of features of each output voxel.
+        kernel_size: The kernel's length along each axis. Odd sizes are centred on the voxel, and
+            even sizes start at it.
+        stride: The factor by which the output is coarser than the input.
+        dilation: The distance between the kernel's cells, in voxels of the input.
+        bias: Whether to add a learned bias.
+
+    Attributes:
+        kernel: The weights, of shape (kernel_size ** 3, in_channels, out_channels), with x varying
+            fastest. For size 1 and stride 1, the shape is (in_channels, out_channels).
+        bias: The bias, of shape (1, out_channels), or None.
+
+    Raises:
+        UsageError: `kernel_size`, `stride` or `dilation` is below 1.
+
+    Example:
+        ```python
+        import torch
+        from dpengine import sparse
+
+        coordinates = torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0], [0, 5, 0, 0]])
+        x = sparse.SparseTensor(torch.rand(3, 4), coordinates)
+        coarse = sparse.Convolution(4, 8, kernel_size=2, stride=2)(x)
+        fine = sparse.ConvolutionTranspose(8, 4, kernel_size=2, stride=2)(coarse)
+        assert (len(coarse), len(fine)) == (2, 3)
+        ```
     """
 
     def __init__(
@@ -45,6 +76,17 @@ class Convolution(nn.Module):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        """Apply the convolution.
+
+        Args:
+            x: A sparse tensor with `in_channels` features.
+
+        Returns:
+            A sparse tensor with `out_channels` features.
+
+        Raises:
+            UsageError: `x` has another number of channels.
+        """
         if x.features.shape[1] != self.in_channels:
             raise UsageError(f"{self} takes {self.in_channels} channels, but was given {x}.")
         if self.kernel.ndim == 2:
@@ -71,7 +113,11 @@ class Convolution(nn.Module):
 
 
 class ConvolutionTranspose(Convolution):
-    """A strided convolution run backwards, onto the finer coordinates that the input came from."""
+    """A transposed 3D convolution, which returns to the finer voxels that its input came from.
+
+    It makes no new voxels, so its input must come from a strided `Convolution`. It has that layer's
+    arguments, weights and `forward`, but `stride` is the factor by which the output is finer.
+    """
 
     def _fan_channels(self) -> int:
         return self.out_channels
@@ -82,22 +128,52 @@ class ConvolutionTranspose(Convolution):
 
 
 class BatchNorm(nn.Module):
-    """`nn.BatchNorm1d` over all rows, kept as `.bn`. Takes that layer's arguments."""
+    """Batch normalisation over all voxels of a sparse tensor.
+
+    Args:
+        num_features: The number of channels.
+        **options: The other arguments of `nn.BatchNorm1d`, such as `momentum`.
+
+    Attributes:
+        bn: The `nn.BatchNorm1d` that holds the weights and the statistics.
+    """
 
     def __init__(self, num_features: int, **options: Any) -> None:
         super().__init__()
         self.bn = nn.BatchNorm1d(num_features, **options)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        """Normalise each channel. The rows that `MapBuilder.padded` adds do not count.
+
+        Args:
+            x: A sparse tensor with `num_features` features.
+
+        Returns:
+            A sparse tensor on the same coordinates.
+        """
         if padding := x.grid.pyramid.padding_at(x.grid.stride):
             return x.with_features(call_masked(self.bn, x.features, padding))
         return x.with_features(self.bn(x.features))
 
 
 class ReLU(nn.Module):
+    """Applies ReLU to the features of a sparse tensor.
+
+    Args:
+        inplace: Overwrite the input's features, to save memory.
+    """
+
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
         self.inplace = inplace
 
     def forward(self, x: SparseTensor) -> SparseTensor:
+        """Set the negative features to zero.
+
+        Args:
+            x: A sparse tensor.
+
+        Returns:
+            A sparse tensor on the same coordinates.
+        """
         return x.with_features(nn.functional.relu(x.features, self.inplace))

@@ -20,7 +20,14 @@ _this_thread = threading.local()
 
 
 def import_minkowski() -> Any:
-    """The MinkowskiEngine module. Its last release can't import itself on Python 3.10 or later."""
+    """Import the real MinkowskiEngine, whose last release fails to import on Python 3.10 or later.
+
+    Returns:
+        The `MinkowskiEngine` module.
+
+    Raises:
+        UsageError: It can't be imported, or `dpengine.minkowski.install()` has taken its name.
+    """
     if getattr(sys.modules.get("MinkowskiEngine"), "__name__", None) == "dpengine.minkowski":
         raise UsageError(
             "The real MinkowskiEngine is hidden by dpengine.minkowski.install(). Use the built-in "

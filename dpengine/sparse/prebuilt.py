@@ -17,10 +17,30 @@ from dpengine.sparse.tensor import SparseTensor
 
 
 class MapBuilder:
-    """Called on a `SparseTensor`, builds the maps that `model` will need, and returns the tensor.
+    """Builds a model's kernel maps before its forward pass, for example in a loader's workers.
 
-    It learns which from one pass of the model over two voxels of `in_channels` features, in
-    evaluation mode. It keeps no reference to the model, so it is cheap to send to workers.
+    A kernel map lists which voxels are neighbours, and each convolution needs one. Call the builder
+    on a `SparseTensor`: it adds the maps to that tensor, and returns it. The builder keeps no
+    reference to the model, so it is cheap to send to workers.
+
+    Args:
+        model: A model of `dpengine.sparse` layers that takes one `SparseTensor`. It is run once, on
+            two voxels in eval mode, to see which maps it needs.
+        in_channels: The number of features of each input voxel.
+
+    Raises:
+        UsageError: The model has no `sparse.Convolution`.
+
+    Example:
+        ```python
+        import torch
+        from dpengine import sparse
+
+        model = sparse.Convolution(4, 8, kernel_size=3)
+        build_maps = sparse.MapBuilder(model, in_channels=4)
+        x = sparse.SparseTensor(torch.rand(2, 4), torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0]]))
+        output = model(build_maps(x))
+        ```
     """
 
     def __init__(self, model: nn.Module, in_channels: int) -> None:
@@ -50,10 +70,22 @@ class MapBuilder:
         return x
 
     def padded(self, features: Tensor, coordinates: Tensor) -> PaddedTensor:
-        """A batch with all its maps, padded to one of a few shapes, for `cuda_graphs=True`.
+        """Build a batch's maps and pad it to one of a few shapes, for `cuda_graphs=True`.
 
-        Call it in the first part of a `dp.PreparedStep`. In the second, give the model the result's
-        `unpack()`. The result's `pad(labels, -100)` pads labels to match.
+        Call it in the `prepare` function of a `dp.PreparedStep`. The model's output then has rows
+        of padding too, and the loss must ignore them.
+
+        Args:
+            features: A row of features for each voxel.
+            coordinates: Distinct integer rows of (cloud, x, y, z), with clouds numbered from 0.
+
+        Returns:
+            The padded batch. Its `unpack()` gives the `SparseTensor` for the model: call that in
+                the step function. Its `pad(values, fill=0)` pads any tensor that has a row for each
+                voxel, as in `pad(labels, -100)`.
+
+        Raises:
+            UsageError: The batch is empty, or the coordinates are not as described.
         """
         return pad_to_bucket(features, coordinates, self._keys)
 

@@ -44,9 +44,10 @@ class _Outline(NamedTuple):
 
 @dataclass
 class Pyramid:
-    """It lives as long as any of its sparse tensors.
+    """The coordinates and the maps that all sparse tensors made from one input share.
 
-    It travels as one tensor: each costs a file descriptor between processes, or a copy to a device.
+    It is sent as one tensor, because each tensor costs a file descriptor between processes, or a
+    copy to a device.
     """
 
     box: Box

@@ -17,12 +17,45 @@ def make_sample(
     voxel_size: float,
     labels: Tensor | ArrayLike | None = None,
 ) -> dict[str, Tensor]:
-    """Voxelise a cloud, given as rows of (x, y, z) with a row of features and a label for each.
+    """Turn a point cloud into a sample of voxels, which `collate` can join into a batch.
 
-    Per voxel, the sample holds "coordinates", "features" (its points' mean), "points" (how many)
-    and "labels" (their commonest). Per point it holds "point_voxel", "point_labels" and
-    "point_features", which gain the offset within the voxel as three last columns. A point with a
-    value that is not finite is left out: its voxel is -1. Negative labels become -100.
+    Call it in your data set's `__getitem__`, after any augmentation. A point is left out if its
+    position or one of its features is not finite. The sample has these fields:
+
+    - "coordinates": for each voxel, its x, y and z as int32.
+    - "features": for each voxel, the mean of its points' features.
+    - "labels": for each voxel, the most common label of its points. The lowest wins a tie, and it
+      is -100 if no point has a label.
+    - "points": for each voxel, its number of points.
+    - "point_voxel": for each point, the row of its voxel, or -1 if it was left out.
+    - "point_features": for each point, its features and then three more columns. These are its x, y
+      and z within the voxel, from -1 to 1.
+    - "point_labels": for each point, its label, or -100.
+
+    Args:
+        positions: A tensor or an array of shape (points, 3). Give map coordinates as float64, or
+            centre them first, because float32 is too coarse for such large numbers.
+        features: A tensor or an array of shape (points, channels).
+        voxel_size: The length of a voxel's edge, in the unit of the positions.
+        labels: An integer for each point. A negative one means that the point has no label.
+
+    Returns:
+        The sample, as a dict of tensors. Without `labels`, it lacks the two fields of labels.
+
+    Raises:
+        UsageError: The shapes do not match, `voxel_size` is not above 0, or a point lies more than
+            2 ** 31 voxels from the origin.
+
+    Example:
+        ```python
+        import torch
+        from dpengine import sparse
+
+        positions, colors = torch.rand(100, 3), torch.rand(100, 3)
+        sample = sparse.make_sample(positions, colors, 0.25, labels=torch.randint(5, (100,)))
+        batch = sparse.collate([sample, sample])
+        assert batch["cloud_sizes"].tolist() == [100, 100]
+        ```
     """
     xyz, values = _tensor(positions), _tensor(features).float()
     classes = None if labels is None else _tensor(labels)
@@ -85,10 +118,18 @@ def offsets(positions: Tensor, voxel_size: float) -> Tensor:
 
 
 def collate(samples: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """Join samples into a batch, for a DataLoader's `collate_fn`.
+    """Join samples from `make_sample` into a batch. Use it as a DataLoader's `collate_fn`.
 
-    Coordinates gain the cloud's number as their first column, and "point_voxel" counts through
-    the whole batch. "cloud_sizes" is added: each cloud's number of points.
+    Args:
+        samples: The samples. You may add tensors of your own to them.
+
+    Returns:
+        A dict with each field concatenated. "coordinates" gains the cloud's number as its first
+            column, and "point_voxel" refers to the rows of the whole batch. The new field
+            "cloud_sizes" holds each cloud's number of points.
+
+    Raises:
+        UsageError: The samples do not all have the same fields.
     """
     shifted, first_voxel = [], 0
     for sample in samples:
@@ -106,7 +147,14 @@ def collate(samples: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def batch_coordinates(clouds: Sequence[Tensor]) -> Tensor:
-    """Join clouds' rows of (x, y, z) into rows of (cloud, x, y, z)."""
+    """Join the voxel coordinates of several clouds into those of one batch.
+
+    Args:
+        clouds: For each cloud, its integer rows of (x, y, z).
+
+    Returns:
+        Rows of (cloud, x, y, z), with the clouds numbered from 0.
+    """
     pad = torch.nn.functional.pad
     return torch.cat([pad(cloud, (1, 0), value=index) for index, cloud in enumerate(clouds)])
 

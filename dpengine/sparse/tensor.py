@@ -15,11 +15,36 @@ from dpengine.sparse.pyramid import Pyramid
 
 
 class SparseTensor:
-    """A row of features for each integer coordinate row (cloud, x, y, z).
+    """A batch of voxels, with a row of features for each row of integer coordinates.
 
-    Rows keep their order. Of rows with the same coordinates only the first is kept, as in
-    MinkowskiEngine: `unique_index` lists the kept rows, and `inverse_mapping` gives each given
-    row's place among them. Both are None if there were no duplicates.
+    The rows keep their order. If several have the same coordinates, only the first is kept, as in
+    MinkowskiEngine. `+` and `+=` add tensors that have the same coordinates, and `len` counts the
+    rows.
+
+    Args:
+        features: A tensor of shape (voxels, channels).
+        coordinates: Integer rows of (cloud, x, y, z), in units of the finest voxels.
+        tensor_stride: The size of these voxels, in the same units. Each x, y and z must be a
+            multiple of it.
+
+    Attributes:
+        features: The features of the rows that were kept.
+        unique_index: The indices of the given rows that were kept, or None without duplicates.
+        inverse_mapping: For each given row, the row that it became, or None without duplicates.
+
+    Raises:
+        UsageError: The shapes do not match, the coordinates are not as described or do not fit in
+            32 bits, or the box around them has 2 ** 63 cells or more.
+
+    Example:
+        ```python
+        import torch
+        from dpengine import sparse
+
+        coordinates = torch.tensor([[0, 1, 2, 3], [0, 1, 2, 3], [1, 0, 0, 0]])
+        x = sparse.SparseTensor(torch.rand(3, 8), coordinates)
+        assert x.F.shape == (2, 8) and x.inverse_mapping.tolist() == [0, 0, 1]
+        ```
     """
 
     def __init__(self, features: Tensor, coordinates: Tensor, tensor_stride: int = 1) -> None:
@@ -46,10 +71,12 @@ class SparseTensor:
 
     @property
     def coordinates(self) -> Tensor:
+        """The int32 coordinates of each row, with the cloud's number first."""
         return self.grid.coordinates
 
     @property
     def tensor_stride(self) -> int:
+        """The size of this tensor's voxels, in units of the finest voxels."""
         return self.grid.stride
 
     @property
@@ -63,7 +90,18 @@ class SparseTensor:
         return self.coordinates
 
     def with_features(self, features: Tensor, grid: Grid | None = None) -> Self:
-        """Other features on the same coordinates, sharing the maps that were built for them."""
+        """Put other features on the same coordinates. Use it to write a layer of your own.
+
+        Args:
+            features: A row for each voxel, with any number of channels.
+            grid: Other coordinates, which only the built-in layers give. Leave it out.
+
+        Returns:
+            A new sparse tensor, which shares this one's kernel maps.
+
+        Raises:
+            UsageError: `features` has another number of rows.
+        """
         grid = grid or self.grid
         if features.shape[:1] != grid.coordinates.shape[:1]:
             raise UsageError(
@@ -77,6 +115,14 @@ class SparseTensor:
         return result
 
     def to(self, device: torch.device | str) -> Self:
+        """Move the features and the coordinates to a device.
+
+        Args:
+            device: The device.
+
+        Returns:
+            A copy on that device, or this tensor if it is already there.
+        """
         features = to_device(self.features, torch.device(device))
         if features.device == self.features.device:
             return self
@@ -104,7 +150,18 @@ class SparseTensor:
 
 
 def cat(first: SparseTensor, *others: SparseTensor) -> SparseTensor:
-    """Join the channels of tensors on the same coordinates."""
+    """Concatenate the channels of sparse tensors that have the same coordinates.
+
+    Args:
+        first: The tensor whose channels come first.
+        *others: The other tensors, in order.
+
+    Returns:
+        A sparse tensor on those coordinates.
+
+    Raises:
+        UsageError: The coordinates differ.
+    """
     for other in others:
         _require_same_coordinates(first, other)
     return first.with_features(torch.cat([x.features for x in (first, *others)], dim=1))

@@ -10,7 +10,7 @@ from dpengine.sparse.kernels.indexing import select_rows, sum_rows
 from dpengine.sparse.keys import distinct_rows
 
 IGNORED = -100
-"""The label of points that have none: what torch's criteria ignore by default."""
+"""The class of a point that has no label or no prediction: -100, which torch's losses ignore."""
 
 
 class Voxels(NamedTuple):
@@ -45,7 +45,35 @@ class Voxels(NamedTuple):
 
 
 def voxelize(points: Tensor, voxel_size: float) -> Voxels:
-    """Put rows of (x, y, z) on a grid of cubes with edges of `voxel_size`."""
+    """Find the voxel of each point, on a grid of cubes. `make_sample` builds on this.
+
+    Args:
+        points: Finite rows of (x, y, z).
+        voxel_size: The length of a voxel's edge, in the unit of the points.
+
+    Returns:
+        A named tuple. Its `coordinates` are the occupied voxels' int32 rows of (x, y, z): the
+            positions divided by `voxel_size`, and rounded down. `first_point` holds each voxel's
+            first point, and `point_voxel` each point's voxel. The method `mean(values)` averages
+            the points' rows over each voxel. `majority(labels)` gives each voxel's most common
+            label, as in `make_sample`.
+
+    Raises:
+        UsageError: The shape is wrong, `voxel_size` is not above 0, or a point is not finite or
+            lies more than 2 ** 31 voxels from the origin.
+
+    Example:
+        ```python
+        import torch
+        from dpengine import sparse
+
+        points = torch.tensor([[0.1, 0.1, 0.1], [0.2, 0.2, 0.2], [1.5, 0.0, 0.0]])
+        voxels = sparse.voxelize(points, voxel_size=1.0)
+        centres = voxels.mean(points)
+        assert len(centres) == 2
+        assert sparse.to_points(centres, voxels.point_voxel).shape == (3, 3)
+        ```
+    """
     if points.ndim != 2 or points.shape[1] != 3 or not 0 < voxel_size < torch.inf:
         raise UsageError(
             "voxelize takes points of shape (n, 3) and a voxel size above zero, not "
@@ -64,7 +92,16 @@ def voxelize(points: Tensor, voxel_size: float) -> Voxels:
 
 
 def to_points(values: Tensor, point_voxel: Tensor, fill: float = IGNORED) -> Tensor:
-    """For each point its voxel's row of `values`, or `fill` if it was left out (voxel -1)."""
+    """Give each point the value of its voxel, such as the voxel's logits or its class.
+
+    Args:
+        values: A row for each voxel.
+        point_voxel: For each point, the row of its voxel, or -1 if the point was left out.
+        fill: The value for the points that were left out.
+
+    Returns:
+        A row for each point, in the points' order.
+    """
     padded = torch.cat([values.new_full((1, *values.shape[1:]), fill), values])
     return select_rows(padded, point_voxel + 1)
 

@@ -32,7 +32,72 @@ _MIXED_TAGS = (
 
 
 class State:
-    """A `fit` in progress, for hooks to read, log to and stop."""
+    """The state of a running `fit`, which every method of a hook receives as its only argument.
+
+    A hook reads the state, logs through it, and can evaluate, save or stop the run. The Engine
+    makes the state: do not construct one yourself.
+
+    Attributes:
+        model: Your model, which is the first replica.
+        devices: The devices of this process.
+        optimizers: All of the Engine's optimizers, as a list.
+        schedulers: The schedulers that were given as `scheduler=`, as a list.
+        val_loader: The validation loader that `fit` was given, or None.
+        config: The run's settings, as they are written to config.json.
+        run_dir: The run folder. It is None with `run_dir=False`, and in all processes but the main
+            one.
+        run_id: A name for the run, which stays the same when the run is resumed.
+        is_main: Whether this is the process that logs and saves. Without torchrun, it is True.
+        world: The processes of a torchrun job. `size` is their number, and `first_replica` is the
+            number of this process's first replica. `any(topic, flag)` returns whether the flag is
+            true in any process, and `average(tensors)` averages tensors over the processes, in
+            place. Every process must make the same calls. While `sums_gradients` is False, the
+            processes do not add up their gradients.
+        steps_per_epoch: The number of steps in an epoch, or None if it can't be known.
+        total_steps: The step at which the run will end, or None if it can't be known.
+        ending: Whether `on_fit_end` has begun. A validation at that time is an extra one, which a
+            longer run would not have made.
+        values: What the latest training step reported, by name, merged over its batches.
+        wants_outputs: Set this to True in `on_step_start` to get that step's `outputs`.
+        outputs: What the step function returned for each shard, apart from the `values`. The
+            tensors are detached and on the CPU.
+        update: In `on_gradients`, the name of the `dp.Update` whose gradient is on the model.
+        grad_norm: The norm of the latest gradient: summed and unscaled, but not yet clipped.
+        loss_scale: The factor by which the loss is multiplied before the backward pass.
+        skipped: Whether the latest step made no update, because its count was zero or because
+            something was not finite.
+        not_finite: The numbers of the replicas whose results were not finite in the latest step. It
+            is empty if a dynamic loss scale explains the overflow.
+        faulty_updates: The names of the updates in which those results were not finite.
+        scores: What the latest evaluation reported, by name.
+        is_validation: Whether that evaluation was the run's own validation. It is False for other
+            data that a hook has scored. Base decisions about training only on validation.
+        cleanup: An `ExitStack` that is closed when `fit` ends, even by an error. Use it to close
+            your files.
+        once_started: A list to which you can add functions. Each is called with the state, after
+            every hook's `on_fit_start` has run.
+        while_evaluating: A list to which you can add functions that return a context manager. These
+            are entered, in order, around each evaluation.
+        when_saved: A list to which you can add functions. Each is called, on another thread, when a
+            checkpoint is on disk. Its argument has the attributes `folder` and `step`.
+
+    Example:
+        ```python
+        import torch
+        import dpengine as dp
+
+        class StopEarly:
+            def on_step_end(self, state: dp.State):
+                state.log("weight_norm", state.model.weight.norm())
+                if state.step == 2:
+                    state.stop()
+
+        batches = [(torch.randn(4, 8), torch.randn(4, 1))] * 5
+        model = torch.nn.Linear(8, 1)
+        history = dp.Engine(model, loss=torch.nn.MSELoss(), hooks=[StopEarly()]).fit(batches)
+        assert history.steps("weight_norm") == [1, 2]
+        ```
+    """
 
     def __init__(
         self,
@@ -47,55 +112,33 @@ class State:
         self.optimizers = run.updates.optimizers
         self.schedulers = [x for update in run.updates for x in update.optimization.schedulers]
         self.run_dir: Path | None = run.directory
-        """None on all processes but the main one, which alone writes."""
         self.is_main = run.world.is_main
-        """Whether this is the process that logs and saves. Without torchrun, it is."""
         self.world = run.world
-        """The processes. It offers `size`, `first_replica`, `any(topic, flag)`, `average(tensors)`
-        and `sums_gradients`. Every process must make the same calls."""
         self.run_id: str = run.identity
-        """A name for the run, which stays the same when it is resumed."""
         self.val_loader = val_loader
         self.steps_per_epoch = steps_per_epoch
         self.total_steps = total_steps
-        """Where the run will end; like `steps_per_epoch`, None if that can't be known."""
         self.values: dict[str, Any] = {}
-        """What the latest training step reported, merged over its batches."""
         self.update: str | None = None
-        """In `on_gradients`, the name of the `Update` whose gradient is on the model."""
         self._batches: list[Any] = []
         self._batches_were_read = False
         self.wants_outputs = False
-        """Set it in `on_step_start` to get that step's `outputs`."""
         self.outputs: list[Any] = []
-        """What the step returned for each shard: detached, on the CPU, without the `values`."""
         self.grad_norm = math.nan
-        """Of the latest summed and unscaled gradient, before clipping."""
         self.loss_scale = next(iter(run.updates)).loss_scale.value
         self.skipped = False
-        """Whether the latest step made no update: nothing counted, or it was not finite."""
         self.not_finite: list[int] = []
-        """The replicas that made it so, unless a dynamic loss scale explains it."""
         self.faulty_updates: list[str | None] = []
-        """The names of the updates in which they did."""
         self.scores: dict[str, Any] = {}
-        """What the latest evaluation reported."""
         self.is_validation = False
-        """Whether that was the run's own validation, which alone should steer training."""
         self._validated_step: int | None = None
         self._has_mixed_tags = False
         self.config = configuration_of(run)
         self.ending = False
-        """Whether `on_fit_end` has begun. A validation then is one that a longer run would lack."""
         self.cleanup = ExitStack()
-        """Unwound when `fit` ends, by an error too: the place to close files."""
         self.once_started: list[Callable[[State], object]] = []
-        """Functions of the state, to call when every hook's `on_fit_start` has run."""
         self.while_evaluating: list[Callable[[], AbstractContextManager[Any]]] = []
-        """Functions that return a context manager, to enter in order around each evaluation."""
         self.when_saved: list[Callable[[store.Saved], object]] = []
-        """Functions to call, on another thread, once a checkpoint is on disk. The argument has
-        its `folder` and `step`."""
         self._listeners: list[Callable[[str, Mapping[str, Any]], None]] = []
         # These hold the state. In a cycle, the model's memory would wait for a garbage collection.
         self.cleanup.callback(self._listeners.clear)
@@ -103,7 +146,7 @@ class State:
 
     @property
     def batches(self) -> list[Any]:
-        """The present step's, as the loader gave them to this process."""
+        """The batches of the current step, as the loader gave them to this process."""
         self._batches_were_read = True
         return self._batches
 
@@ -113,12 +156,12 @@ class State:
 
     @property
     def step(self) -> int:
-        """Steps completed in the whole run."""
+        """The number of steps that the whole run has completed, over all calls of `fit`."""
         return self._run.step
 
     @property
     def epoch(self) -> int:
-        """Epochs completed in the whole run."""
+        """The number of epochs that the whole run has completed."""
         return self._run.epoch
 
     @property
@@ -128,46 +171,96 @@ class State:
 
     @property
     def history(self) -> History:
+        """Every number that the run has logged, by tag."""
         return self._run.history
 
     def log(self, tag: str, value: float | Tensor) -> None:
-        """Record a number at the present step, in the history and on TensorBoard."""
+        """Record a number at the current step, in the history and on TensorBoard.
+
+        Args:
+            tag: The name to log it under, such as "train/temperature".
+            value: A number, or a tensor with one element.
+        """
         self._log_numbers({tag: float(value.detach() if isinstance(value, Tensor) else value)})
 
     def log_all(self, prefix: str, values: Mapping[str, Any]) -> None:
-        """Log those values that are numbers, as `prefix/name`."""
+        """Record several numbers at the current step, each under the tag `prefix/name`.
+
+        Args:
+            prefix: The first part of each tag.
+            values: The values by name. Those that are not numbers, such as tensors, are left out.
+        """
         self._log_groups({prefix: values})
 
     def log_image(self, tag: str, image: Any) -> None:
-        """Of shape (H, W), (3, H, W) or (H, W, 3): integers up to 255, or floats up to 1.
+        """Show an image on TensorBoard.
 
-        It also takes a PIL image. A list of images, or a batch with four axes, becomes a grid.
+        Args:
+            tag: The name to log it under.
+            image: A PIL image, or a tensor or array of shape (H, W), (3, H, W) or (H, W, 3).
+                Integers run from 0 to 255, and floats from 0 to 1. A list of images, or a batch of
+                shape (N, C, H, W) or (N, H, W, C), is shown as a grid.
         """
         self._tell("image", {tag: image})
 
     def log_points(self, tag: str, points: Any, colors: Any = None) -> None:
-        """Rows of (x, y, z), with rows of RGB as in an image. Over 50,000 are thinned out."""
+        """Show a point cloud on TensorBoard.
+
+        Args:
+            tag: The name to log it under.
+            points: Rows of (x, y, z). A cloud of more than 50,000 points is thinned out.
+            colors: A row of (red, green, blue) for each point, on the scale of `log_image`.
+        """
         self._tell("points", {tag: (points, colors)})
 
     def log_histogram(self, tag: str, values: Any) -> None:
+        """Show a histogram on TensorBoard.
+
+        Args:
+            tag: The name to log it under.
+            values: A tensor or an array of any shape.
+        """
         self._tell("histogram", {tag: values})
 
     def log_text(self, tag: str, text: str) -> None:
+        """Show text on TensorBoard.
+
+        Args:
+            tag: The name to log it under.
+            text: The text. It is shown as it is, and never as Markdown.
+        """
         self._tell("text", {tag: text})
 
     def listen(self, listener: Callable[[str, Mapping[str, Any]], None]) -> None:
-        """Call `listener(kind, values by tag)` for all that is logged in the rest of the fit.
+        """Pass everything that is logged in the rest of this `fit` to a function of yours.
 
-        The kinds are "scalars", "image", "points", "histogram" and "text".
+        Use it to feed another experiment tracker.
+
+        Args:
+            listener: It is called as `listener(kind, values)`. The kind is "scalars", "image",
+                "points", "histogram" or "text". `values` maps tags to what was logged, as it was
+                given. For "points", that is the pair `(points, colors)`.
         """
         self._listeners.append(listener)
 
     def evaluate(
         self, loader: Loaders, step: Step | None = None, *, gradients: bool | None = None
     ) -> dict[str, Any]:
-        """Evaluate now, log the scores under `val/`, and call every hook's `on_evaluation`.
+        """Evaluate a loader now, log its scores under `val/`, and call each `on_evaluation`.
 
-        Pass `{"test": loader}` to log them under `val/test/`, apart from those of validation.
+        Args:
+            loader: A loader, or several by name. Pass `{"test": loader}` to log the scores under
+                `val/test/`, apart from those of validation.
+            step: The step function. The default is that of the `Validation` hook, or else the one
+                that is used for training.
+            gradients: Whether the step function may compute gradients. The default is the
+                `Validation` hook's setting.
+
+        Returns:
+            The scores by name. They also become `state.scores`.
+
+        Raises:
+            UsageError: The Engine has `updates=`, and there is no step function for evaluation.
         """
         is_named = isinstance(loader, Mapping)
         if self.val_loader is None:  # a hook validates by itself, and may then score more data
@@ -184,9 +277,18 @@ class State:
     def validate(
         self, step: Step | None = None, *, gradients: bool | None = None, steers: bool = True
     ) -> bool:
-        """Evaluate `val_loader` with a progress bar. Return False if a signal cut that short.
+        """Evaluate `val_loader` now, with a progress bar, as the `Validation` hook does.
 
-        Unless it `steers`, early stopping and the best checkpoint ignore its scores.
+        Args:
+            step: The step function, as for `evaluate`.
+            gradients: Whether the step function may compute gradients, as for `evaluate`.
+            steers: Whether early stopping, `Schedule` and the best checkpoint use these scores.
+
+        Returns:
+            True if it finished, and False if a signal cut it short. The scores are in `scores`.
+
+        Raises:
+            UsageError: `fit` was given no `val_loader`.
         """
         if self.val_loader is None:
             raise UsageError("There is nothing to validate. Pass a val_loader to fit.")
@@ -200,27 +302,46 @@ class State:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """For calling `model` as validation does: in eval mode, with any averaged weights."""
+        """Return a context manager for calling `model` yourself, as validation would.
+
+        Yields:
+            Nothing. Inside the block, the model is in eval mode and has any averaged weights.
+        """
         with self._validated_weights(), inference.evaluating(self._run.learner):
             yield
 
     def timings(self) -> Timings:
-        """Running totals: seconds by `phases`, for the `replicas`, and `stalled`; and `batches`."""
+        """Measure where the run's time has gone. Take the difference of two readings.
+
+        Returns:
+            Running totals, in a named tuple. `phases` maps each part of a step to its seconds.
+                `replicas` lists the seconds that each replica's thread has worked. `stalled` is how
+                many of those a thread spent waiting, on average, such as for Python's interpreter
+                lock. `batches` counts the batches that all processes have trained on.
+        """
         pool, phases = self._run.runner.replicas.pool, dict(self._run.runner.stopwatch.seconds)
         replicas = [pool.seconds.get(index, 0.0) for index in range(len(self.devices))]
         return Timings(phases, replicas, pool.stalled_seconds, self._run.batches_taken)
 
     def snapshot(self) -> dict[str, Any]:
-        """What a checkpoint would hold now, as a copy in host memory."""
+        """Copy the state of the run into host memory.
+
+        Returns:
+            The dict that a checkpoint would hold now.
+        """
         return self._run.snapshot()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint of the run as it stands."""
+        """Write a checkpoint of the run now. Only the main process writes it.
+
+        Args:
+            path: The file to write.
+        """
         if self.is_main:
             checkpoint_file.write(store.local_path(path), self._run.snapshot())
 
     def stop(self) -> None:
-        """End `fit` normally, once the present step is complete."""
+        """End `fit` normally, as soon as the current step is complete."""
         self._run.is_stopping = True
 
     def _evaluate(

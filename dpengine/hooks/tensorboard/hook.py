@@ -13,12 +13,19 @@ _VITALS_SECONDS = 2
 
 
 class TensorBoard:
-    """Writes all that is logged to the run folder, with the optimizer's and the devices' state.
+    """Writes everything that is logged to the run folder, for TensorBoard.
 
-    `histograms` is an interval at which to add those of the weights and gradients. With
-    `hyperparameters`, the configuration goes to TensorBoard's table for comparing runs. If a
-    validation also has detailed scores, such as one for each class, its main scores are repeated
-    under `overview/`, which TensorBoard shows first.
+    It is a default hook. It adds the run's speed, and the load and the memory of each device. If a
+    validation has detailed scores, such as one for each class, its main scores are repeated under
+    `overview/`, which TensorBoard shows first.
+
+    Args:
+        histograms: The interval at which to add histograms of the weights and the gradients, such
+            as "500 steps". By default there are none.
+        hyperparameters: Also write the run's settings to TensorBoard's table for comparing runs.
+
+    Raises:
+        UsageError: `histograms` is not an interval.
     """
 
     def __init__(self, *, histograms: str | None = None, hyperparameters: bool = False) -> None:

@@ -51,13 +51,16 @@ class FieldSummary:
 class PointCloud:
     """The points of a file, in the file's order. Make one with `read_cloud`.
 
-    Only the attributes below are held in memory. The other fields stay in the file.
+    A field is one value that every point has, such as its intensity. Only the attributes below are
+    held in memory. The other fields stay in the file. `len` counts the points.
 
     Attributes:
         path: The file.
-        positions: Rows of x, y and z, as float64. A point without a return may be NaN.
-        intensity: As float32, in the file's own scale, or None if the file has none.
-        raw_ids: The file's labels as uint32, or None if it has no field of whole-number labels.
+        positions: Rows of x, y and z, as float64. They are NaN where the file has NaN.
+        intensity: Each point's intensity, as float32 on the file's own scale. It is None if the
+            file has no such field.
+        raw_ids: Each point's label, as uint32. It is None if the file has no field of labels, or if
+            they are not whole numbers.
     """
 
     def __init__(self, source: Source) -> None:
@@ -85,9 +88,10 @@ class PointCloud:
 
     @property
     def intensity_max(self) -> float | None:
-        """The intensity's likely full scale, 255 or 65535, or None if the file doesn't show it.
+        """The likely top of the intensity's scale, or None if the file does not show it.
 
-        Floats have no scale. A 16-bit field often holds 8 or 12 bits, so its values count too.
+        It is 255 for an 8-bit field, and for a 16-bit field whose largest value is from 2 to 255.
+        It is 65535 for a 16-bit field that has a value above 4095.
         """
         if self._intensity_field is None:
             return None

@@ -67,22 +67,37 @@ def write_cloud(
     *,
     colors: bool = True,
 ) -> None:
-    """Write a cloud with a label for each point. The points keep their order and other fields.
+    """Write a cloud to a new file, with a label for each point.
 
-    The fields are copied from the cloud's own file, which must not have changed. Labels and colours
-    that are replaced are kept in fields whose names start with `original_`.
+    The points keep their order. Their other fields are copied from the cloud's own file, so that
+    file must not have changed. Labels and colours that are replaced are kept, in fields whose names
+    start with `original_`.
 
     Args:
-        path: The new file. Its suffix names the format: one of `SUFFIXES`, or .label for the labels
-            alone. A .bin file can't hold labels, so a .label file is written beside it.
+        path: The new file. Its suffix names the format: .bin, .ply, .pcd, .las or .laz, or .label
+            for the labels alone. A .bin file can't hold labels, so a .label file is written beside
+            it.
         cloud: The result of `read_cloud`.
-        classes: Each point's class, or -100 for no answer. They are written as raw ids.
-        label_map: Gives each class its raw id and its colour.
+        classes: Each point's class, or `IGNORED` if it has none. They are written as raw ids.
+        label_map: The map that gives each class its raw id and its colour.
         colors: Whether to colour the points by class. Otherwise they keep their own colours.
 
     Raises:
         UsageError: `classes` doesn't fit the cloud or the map, the format can't hold the positions,
             or `path` is the cloud's own file or can't be written.
+
+    Example:
+        ```python
+        import numpy as np
+        from dpengine import lidar
+
+        np.array([[5, 0, -1.7, 0.2], [5, 1, 3, 0.4]], "float32").tofile("scan.bin")
+        cloud = lidar.read_cloud("scan.bin", columns=4)
+        classes = (cloud.positions[:, 2] > 0).astype(int)
+        labels = lidar.LabelMap.of({"ground": 2, "plants": 5})
+        lidar.write_cloud("scan.label", cloud, classes, labels)
+        assert np.fromfile("scan.label", "uint32").tolist() == [2, 5]
+        ```
     """
     path = Path(path).expanduser()
     write = _WRITERS.get(path.suffix.lower())

@@ -1,4 +1,4 @@
-"""The two residual blocks of ResNet. `downsample` is the shortcut where the shape changes."""
+"""The two residual blocks of ResNet."""
 
 from functools import partial
 from typing import Any
@@ -12,6 +12,18 @@ from dpengine.minkowski.tensor import SparseTensor
 
 
 class BasicBlock(nn.Module):
+    """A residual block of two convolutions of size 3, each followed by batch normalisation.
+
+    Args:
+        inplanes: The number of input channels.
+        planes: The number of output channels.
+        stride: The stride of the first convolution.
+        dilation: The dilation of both convolutions.
+        downsample: The layer on the shortcut. Give one if the channels or the stride change.
+        bn_momentum: The momentum of the batch normalisation.
+        dimension: The number of spatial axes, such as 3. It is required.
+    """
+
     expansion = 1
 
     def __init__(
@@ -40,6 +52,18 @@ class BasicBlock(nn.Module):
 
 
 class Bottleneck(nn.Module):
+    """A residual block of three convolutions, of sizes 1, 3 and 1.
+
+    Args:
+        inplanes: The number of input channels.
+        planes: The number of channels inside the block. The output has four times as many.
+        stride: The stride of the middle convolution.
+        dilation: The dilation of the middle convolution.
+        downsample: The layer on the shortcut. Give one if the channels or the stride change.
+        bn_momentum: The momentum of the batch normalisation.
+        dimension: The number of spatial axes, such as 3. It is required.
+    """
+
     expansion = 4
 
     def __init__(

@@ -18,7 +18,19 @@ Device = torch.device | str | None
 def batched_coordinates(
     coords: Sequence[Any], dtype: torch.dtype = torch.int32, device: Device = None
 ) -> Tensor:
-    """All clouds' rows, each after its cloud's number. An integer `dtype` rounds down."""
+    """Join the coordinates of several clouds into those of one batch.
+
+    Args:
+        coords: For each cloud, a tensor or an array of shape (points, axes).
+        dtype: The result's dtype. An integer dtype rounds down. Use a float for a `TensorField`.
+        device: The result's device. The default is that of the clouds.
+
+    Returns:
+        Rows of (cloud, x, y, ...), with the clouds numbered from 0.
+
+    Raises:
+        UsageError: The clouds do not all have such a shape, with the same axes.
+    """
     clouds = [as_tensor(cloud) for cloud in coords]
     if len({cloud.shape[1:] for cloud in clouds}) != 1 or clouds[0].ndim != 2:
         raise UsageError(
@@ -38,7 +50,22 @@ def sparse_collate(
     dtype: torch.dtype = torch.int32,
     device: Device = None,
 ) -> tuple[Any, ...]:
-    """The batch's coordinates, its features and, if given, its labels."""
+    """Join the coordinates, the features and the labels of several clouds into a batch.
+
+    Args:
+        coords: For each cloud, a tensor or an array of shape (points, axes).
+        feats: For each cloud, a tensor or an array of shape (points, channels).
+        labels: The labels of each cloud.
+        dtype: The dtype of the batch's coordinates, as for `batched_coordinates`.
+        device: The device of the batch's coordinates. The features and the labels are not moved.
+
+    Returns:
+        `(coordinates, features)`, and then the labels if you gave any. Labels are concatenated if
+            they are tensors or arrays, and otherwise stay a list.
+
+    Raises:
+        UsageError: A cloud has different numbers of coordinates and features.
+    """
     if (sizes := list(map(len, coords))) != list(map(len, feats)):
         raise UsageError(
             f"The clouds have {sizes} coordinates but {list(map(len, feats))} rows of features."
@@ -53,13 +80,35 @@ def sparse_collate(
 def batch_sparse_collate(
     data: Sequence[Sequence[Any]], dtype: torch.dtype = torch.int32, device: Device = None
 ) -> tuple[Any, ...]:
-    """A loader's `collate_fn`, for samples of (coordinates, features, labels)."""
+    """Join samples into a batch with `sparse_collate`. Use it as a DataLoader's `collate_fn`.
+
+    Args:
+        data: The samples, each of which is `(coordinates, features, labels)`. The labels may be
+            left out.
+        dtype: The dtype of the batch's coordinates.
+        device: The device of the batch's coordinates.
+
+    Returns:
+        The result of `sparse_collate`.
+    """
     coords, feats, *labels = zip(*data, strict=True)
     return sparse_collate(coords, feats, labels[0] if labels else None, dtype, device)
 
 
 class SparseCollation:
-    """As `batch_sparse_collate`, but ends a batch before it exceeds `limit_numpoints`."""
+    """A `collate_fn` like `batch_sparse_collate`, with a limit on the points in a batch.
+
+    The first cloud that would pass the limit is dropped, with all later clouds of that batch. A
+    warning is logged when that happens.
+
+    Args:
+        limit_numpoints: The most points in a batch. With 0 or less, there is no limit.
+        dtype: The dtype of the batch's coordinates.
+        device: The device of the batch's coordinates.
+
+    Raises:
+        UsageError: When it is called, the batch's first cloud alone is over the limit.
+    """
 
     def __init__(
         self, limit_numpoints: int = -1, dtype: torch.dtype = torch.int32, device: Device = None

@@ -11,7 +11,23 @@ from dpengine.errors import UsageError
 def kaiming_normal_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: Any = "leaky_relu"
 ) -> Tensor:
-    """For [offsets, in, out]. As in MinkowskiEngine, a matrix is read as [out, in]."""
+    """Fill a convolution's `kernel` in place, with Kaiming (He) normal initialisation.
+
+    torch's own function would misread the order of the kernel's axes.
+
+    Args:
+        tensor: A kernel of shape (kernel cells, in, out). As in MinkowskiEngine, a matrix is read
+            as (out, in).
+        a: The negative slope, for "leaky_relu".
+        mode: "fan_in" or "fan_out", as in torch.
+        nonlinearity: The name of the activation that follows the layer, as in torch.
+
+    Returns:
+        The same tensor.
+
+    Raises:
+        UsageError: `mode` is unknown, or the tensor does not have two or three axes.
+    """
     if mode not in ("fan_in", "fan_out") or tensor.ndim not in (2, 3):
         raise UsageError(
             "kaiming_normal_ takes a kernel of two or three axes and the mode 'fan_in' or "

@@ -23,12 +23,39 @@ def sparse_quantize(
     quantization_size: Any = None,
     device: torch.device | str = "cpu",
 ) -> Any:
-    """The voxels of a cloud's points, and the features and label of the first point in each.
+    """Put one cloud's points into voxels, and keep the first point of each voxel.
 
-    A voxel whose points have different labels gets `ignore_label`. `return_index` adds the first
-    point of each voxel, and `return_inverse` the voxel of each point. Coordinates and these maps
-    are torch tensors; features and labels keep their type, except that labels which can't hold
-    `ignore_label` become int64.
+    Args:
+        coordinates: A tensor or an array of shape (points, axes), without cloud numbers.
+        features: A row for each point.
+        labels: A label for each point.
+        ignore_label: The label of a voxel whose points have different labels. If the labels' dtype
+            can't hold it, they become int64.
+        return_index: Also return the index of each voxel's first point.
+        return_inverse: Also return the voxel of each point.
+        return_maps_only: Return only the index, and the inverse if you asked for it.
+        quantization_size: The length of a voxel's edge: one number, or one for each axis. The
+            default is 1.
+        device: The device on which to compute, and to return the coordinates and the indices.
+
+    Returns:
+        The voxels' integer coordinates. If you gave or asked for more, the result is a tuple in the
+            order coordinates, features, labels, index, inverse. Features and labels stay arrays if
+            they were arrays, and the rest are tensors.
+
+    Raises:
+        UsageError: The shapes do not match, a coordinate is not finite, or `quantization_size` is
+            not above 0.
+
+    Example:
+        ```python
+        import torch
+        import dpengine.minkowski as ME
+
+        points = torch.tensor([[0.1, 0.1, 0.1], [0.2, 0.2, 0.2], [0.7, 0.1, 0.1]])
+        voxels, features = ME.utils.sparse_quantize(points, points, quantization_size=0.5)
+        assert voxels.tolist() == [[0, 0, 0], [1, 0, 0]]
+        ```
     """
     points = as_tensor(coordinates)
     if points.ndim != 2 or any(x is not None and len(x) != len(points) for x in (features, labels)):
@@ -63,7 +90,15 @@ def sparse_quantize(
 
 
 def unique_coordinate_map(coordinates: Tensor, tensor_stride: int = 1) -> tuple[Tensor, Tensor]:
-    """The first row of each distinct row of coordinates, and each row's place among those."""
+    """Find the distinct rows of a batch's coordinates.
+
+    Args:
+        coordinates: A tensor with rows of (cloud, x, y, ...).
+        tensor_stride: The size of the voxels. It does not change the result.
+
+    Returns:
+        `(unique_index, inverse_mapping)`, as in `SparseTensor`.
+    """
     manager = CoordinateManager(dimension_of(coordinates))
     return manager.insert_and_map(coordinates, tensor_stride)[1]
 

@@ -20,7 +20,18 @@ from dpengine.sparse.tensor import SparseTensor, require_rows
 
 @dataclass(frozen=True)
 class Plan:
-    """The residual blocks and the channels of the four encoder and four decoder stages."""
+    """The depth and the width of each stage of a `MinkUNet`.
+
+    Args:
+        blocks: The number of residual blocks in each of the eight stages: first the encoder's four,
+            and then the decoder's four.
+        widths: The number of channels in each of those stages.
+        stem_width: The number of channels of the first convolution.
+        stem_size: The kernel size of the first convolution.
+
+    Raises:
+        UsageError: `blocks` or `widths` is not eight numbers above 0.
+    """
 
     blocks: tuple[int, ...]
     widths: tuple[int, ...]
@@ -51,18 +62,35 @@ _COARSE_OUTPUTS = {4: 16, 6: 4}
 
 
 class MinkUNet(nn.Module):
-    """A sparse residual UNet with four levels of stride 2.
+    """A sparse residual UNet, which gives logits for each voxel.
+
+    It is the network of Choy, Gwak and Savarese (CVPR 2019), and halves the resolution four times.
+    Its parameters have MinkowskiEngine's names, so state dicts load in both directions.
 
     Args:
         in_channels: The number of features of each voxel.
         out_channels: The number of classes.
-        plan: The depths and widths: "14A", "18A", "34C", "narrow" (for CPUs) or a `Plan`.
-        backend: "builtin" or "minkowski". State dicts are the same on both.
+        plan: The depths and widths: "14A", "18A", "34C" or a `Plan`. For CPUs there is also
+            "narrow", with 16 to 64 channels.
+        backend: "builtin" for the layers of `dpengine.sparse`, or "minkowski" for those of the real
+            MinkowskiEngine. State dicts are the same on both.
         multi_scale: Classify each voxel from the features at strides 16, 4 and 1 together, as
-            mmdetection3d's "MinkUNet v2" does. Without it, only those at stride 1 are used.
+            mmdetection3d's "MinkUNet v2" does. The coarser ones are interpolated trilinearly. This
+            can't be captured as a CUDA graph.
 
     Raises:
-        UsageError: If the plan or the back end is unknown.
+        UsageError: The plan or the back end is unknown, or MinkowskiEngine can't be imported.
+
+    Example:
+        ```python
+        import torch
+        from dpengine import sparse
+
+        batch = sparse.collate([sparse.make_sample(torch.rand(99, 3), torch.rand(99, 4), 0.02)])
+        model = sparse.MinkUNet(in_channels=4, out_channels=19, plan="narrow")
+        logits = model(batch["features"], batch["coordinates"])
+        assert sparse.to_points(logits, batch["point_voxel"]).shape == (99, 19)
+        ```
     """
 
     multi_scale = False  # for models that were pickled without the attribute
@@ -109,9 +137,18 @@ class MinkUNet(nn.Module):
             )
 
     def forward(self, features: Any, coordinates: Tensor | None = None) -> Any:
-        """Features and (cloud, x, y, z) rows give one output row each, duplicates included.
+        """Compute the logits of each voxel.
 
-        A sparse tensor of this back end, alone, gives a sparse tensor.
+        Args:
+            features: A tensor of shape (voxels, in_channels), or a sparse tensor of the back end.
+            coordinates: Integer rows of (cloud, x, y, z). Leave them out with a sparse tensor.
+
+        Returns:
+            A row of logits for each given row, duplicates included. For a sparse tensor, the result
+                is a sparse tensor.
+
+        Raises:
+            UsageError: The coordinates are missing, or do not match the features.
         """
         if coordinates is None:
             if isinstance(features, Tensor):

@@ -21,10 +21,36 @@ _MEETINGS = {0: 1, 4: 16, 6: 4, 8: 1}
 
 
 class PointVoxelNet(nn.Module):
-    """Labels points, where MinkUNet labels voxels: those in one voxel can get different classes.
+    """A `MinkUNet` with a second branch for the points, which gives logits for each point.
 
-    The branches meet after the stem, at the bottom, halfway up and at the end. There each voxel
-    gains its points' mean feature, and each point its voxel's. `plan` and `backend` are MinkUNet's.
+    The points in one voxel can therefore get different classes. Train it on "point_labels". The
+    design follows FusionNet (Zhang et al., ECCV 2020) and SPVCNN (Tang et al., ECCV 2020).
+
+    The branches exchange features after the first convolution, after the encoder, halfway through
+    the decoder and at the end. There, each voxel adds the mean of its points' features, and each
+    point adds its voxel's features, without interpolation.
+
+    Args:
+        in_channels: The number of features of each voxel.
+        point_channels: The number of features of each point. With `make_sample`, this is
+            `in_channels + 3`.
+        out_channels: The number of classes.
+        plan: The depths and widths, as for `MinkUNet`.
+        backend: "builtin" or "minkowski", as for `MinkUNet`.
+
+    Raises:
+        UsageError: The plan or the back end is unknown.
+
+    Example:
+        ```python
+        import torch
+        from dpengine import sparse
+
+        batch = sparse.collate([sparse.make_sample(torch.rand(99, 3), torch.rand(99, 2), 0.02)])
+        model = sparse.PointVoxelNet(2, point_channels=5, out_channels=19, plan="narrow")
+        names = "features", "coordinates", "point_features", "point_voxel"
+        assert model(*(batch[name] for name in names))["logits"].shape == (99, 19)
+        ```
     """
 
     def __init__(
@@ -54,7 +80,21 @@ class PointVoxelNet(nn.Module):
     def forward(
         self, features: Tensor, coordinates: Tensor, point_features: Tensor, point_voxel: Tensor
     ) -> dict[str, Tensor]:
-        """For each point, its "logits" and the "features" behind them; zeros if its voxel is -1."""
+        """Compute the logits of each point. The arguments are fields of a batch from `collate`.
+
+        Args:
+            features: A tensor of shape (voxels, in_channels).
+            coordinates: Integer rows of (cloud, x, y, z).
+            point_features: A tensor of shape (points, point_channels).
+            point_voxel: For each point, the row of its voxel, or -1 if the point was left out.
+
+        Returns:
+            A dict with each point's "logits", and its last "features". Both are zeros for a point
+                that was left out.
+
+        Raises:
+            UsageError: The shapes do not match.
+        """
         require_rows(features, coordinates)
         if point_features.shape != (len(point_voxel), self.point_channels):
             raise UsageError(
