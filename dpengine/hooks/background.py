@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 class Background:
-    """Does one job at a time, in order, on a thread that a second Ctrl-C need not wait for."""
+    """Runs jobs in order on a daemon thread, so that a second Ctrl-C need not wait for them."""
 
     def __init__(self, name: str) -> None:
         self._name = name

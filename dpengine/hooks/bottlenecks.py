@@ -71,7 +71,7 @@ class Bottlenecks:
 
 
 def _totals(state: State) -> "Counter[str]":
-    """In microseconds, apart from the counts of thread switches."""
+    """The run's times so far, in microseconds, and its counts of thread switches."""
     timings = state.timings()
     seconds = {**timings.phases, "stalled": timings.stalled}
     seconds["all"] = sum(timings.phases.values()) - seconds.get("hooks", 0)

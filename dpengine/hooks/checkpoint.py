@@ -109,7 +109,7 @@ class Checkpoint:
             self._rewind(state)
 
     def on_evaluation(self, state: State) -> None:
-        # The saving waits for this hook's turn, when the others have seen the score too.
+        # The save comes at this hook's next event, when the others have seen the score too.
         self._is_saved = False
         try:
             score = score_of(state, self._best.name, self)
@@ -179,7 +179,7 @@ class Checkpoint:
         return False
 
     def _rewind(self, state: State) -> None:
-        """last.pt is replaced at once, so that a crash doesn't bring the other steps back."""
+        """Set later checkpoints aside. last.pt is replaced first, so a crash can't restore them."""
         self._save(state)
         self._writer.wait()
         if self._writer.errors:
@@ -251,7 +251,7 @@ class Checkpoint:
         self._print_failures()
 
     def _save_after_an_error(self, state: State) -> None:
-        """That error is the one to raise, so another is only printed."""
+        """Save, and only print a failure, so that the error which ended `fit` is the one raised."""
         is_saved = self._is_saved and not self._writer.errors and self._saved_step == state.step
         self._print_failures()
         try:
@@ -271,7 +271,7 @@ class Checkpoint:
 
 @torch.no_grad()
 def _not_finite(model: nn.Module) -> set[str]:
-    """The trainable weights that hold an infinity or a NaN. Some begin so, as masks do."""
+    """The trainable weights that hold an infinity or a NaN. Some, such as masks, always do."""
     weights = {
         name: x
         for name, x in model.named_parameters()

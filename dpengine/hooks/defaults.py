@@ -14,7 +14,7 @@ from dpengine.hooks.validation import Validation
 
 
 def assemble(hooks: Iterable[object], default_hooks: bool) -> list[object]:
-    """The given hooks, among the defaults that none of them replaces."""
+    """The given hooks and the default hooks that they don't replace, in calling order."""
     if not isinstance(hooks, Iterable):
         raise UsageError(f"hooks must be a list. Pass hooks=[{type(hooks).__name__}(...)].")
     given = list(hooks)

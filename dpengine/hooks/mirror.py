@@ -75,7 +75,7 @@ class Mirror:
                 ) from error
 
     def _reconcile(self, state: State, run_dir: Path) -> None:
-        """The run may come from another machine, or its last uploads may have failed."""
+        """Give both places the better best.pt, and upload whatever the mirror lacks."""
         local, folder = store.CheckpointStore(run_dir), run_dir / store.FOLDER
         if self._reconciled != (state.run_id, run_dir):
             ours, theirs = local.read_sound_best(), self.store.read_sound_best()
@@ -96,7 +96,7 @@ class Mirror:
             self._enqueue(Saved(folder, state.step, [], 0))
 
     def _finish_rewinding(self, state: State) -> None:
-        """Before the first step, so that another machine would resume from here too."""
+        """Upload the current step before training, so that another machine would resume from it."""
         if state.run_dir and not self._newest:  # the run folder itself was not rewound
             state.save(path := state.run_dir / store.FOLDER / store.numbered("step", state.step))
             self._enqueue(Saved(path.parent, state.step, [], 0))
@@ -131,7 +131,7 @@ class Mirror:
         self._uploaded = saved
 
     def _copy(self, saved: Saved, source: str, name: str) -> None:
-        """The bytes cross the network again only if the store can't copy."""
+        """Copy a file within the store, or upload it again if the store can't copy."""
         try:
             self.store.copy(source, name)
         except NotImplementedError:

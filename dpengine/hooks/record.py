@@ -96,7 +96,7 @@ class Record:
 
 
 def _plain(value: Any) -> Any:
-    """In the types that JSON has; anything else as its text."""
+    """Convert a value to JSON's types. A value of any other type becomes its text."""
     if dataclasses.is_dataclass(value) or isinstance(value, Namespace | SimpleNamespace):
         names = (
             [f.name for f in dataclasses.fields(value)]

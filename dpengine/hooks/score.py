@@ -10,7 +10,7 @@ from dpengine.training.state import State
 
 
 def full_name(state: State, name: str) -> str:
-    """Among named validation sets, a score without a set's name is that of the first."""
+    """Prefix a score's name with the first validation set's, unless it already names a set."""
     name = name.removeprefix("val/")
     sets = state.val_loader if isinstance(state.val_loader, Mapping) else ()
     if not sets or any(name.startswith(f"{each}/") for each in sets):
@@ -47,7 +47,7 @@ class Best:
         return self.name, math.inf if self.value is None else self._sign * self.value
 
     def is_beaten_by(self, score: float) -> bool:
-        """If so, it is the new best."""
+        """Return whether `score` is a new best, and record it if it is."""
         is_better = self.value is None or self._sign * (self.value - score) > self._margin
         if is_beaten := is_better and math.isfinite(score):
             self.value = score

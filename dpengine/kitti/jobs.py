@@ -36,7 +36,7 @@ _SCANS_TO_COMPARE = 8
 def train(
     recipe: Recipe, run_dir: Path, places: LocalDevices, resume: bool = False
 ) -> dict[str, Any]:
-    """The validation scores of the final weights, of which there are none without validation."""
+    """Train, and return the validation scores of the final weights, if the run validates."""
     if not resume and holds_a_run(run_dir):
         raise UsageError(f"{run_dir} already holds a run. Choose another, or add --resume.")
     logger.info(f"{recipe}\n{recipe.label_map.describe()}")
@@ -127,7 +127,7 @@ def _validation_set(recipe: Recipe, train_set: SemanticKitti) -> SemanticKitti |
 
 
 def _can_capture(recipe: Recipe, places: LocalDevices) -> bool:
-    """If not, it says why."""
+    """Whether the step can run as a CUDA graph. If it can't, a message says why."""
     obstacles = {
         "no device is a CUDA GPU": all(place.type != "cuda" for place in places),
         "the Lovász loss reads the GPU. Pass --lovasz 0": recipe.lovasz,

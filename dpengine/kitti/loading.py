@@ -51,7 +51,7 @@ def worker_count(recipe: Recipe, devices: LocalDevices) -> int:
 
 
 def precision_for(recipe: Recipe, devices: LocalDevices) -> str:
-    """For "auto", what the hardware has: emulated, half precision is many times slower."""
+    """Resolve "auto" to a precision that the hardware has, since emulation is far slower."""
     if recipe.precision != "auto":
         return recipe.precision
     if recipe.backend != "builtin" or recipe.model:  # the user's layers may lack half precision

@@ -57,7 +57,7 @@ class TrainedModel:
                 yield classes.numpy()
 
     def predict_scan(self, points: Points) -> Classes:
-        """From rows as a scan's file holds them."""
+        """Predict the classes of one scan, given as the rows of its file."""
         scaled = points.copy()
         scaled[:, 3] /= self._recipe.remission_max
         (classes,) = self._engine.predict([self._views(scaled)], prediction_step)

@@ -43,7 +43,7 @@ def check_sizes(scan: Path, labels: Path | None = None, columns: int | None = No
 def possible_columns(
     scan: Path, labels: Path | None = None, columns: int | None = None, max_points: int = MAX_POINTS
 ) -> tuple[int, ...]:
-    """The numbers of floats a point that the sizes allow. Refuses wrong sizes, without reading."""
+    """The numbers of columns that the files' sizes allow. Wrong sizes are an error."""
     if columns is not None and columns < 3:
         raise UsageError(f"columns must be at least 3, for x, y and z, not {columns}.")
     allowed = (columns,) if columns else _USUAL_COLUMNS
@@ -190,7 +190,7 @@ def read_labels(path: Path, label_map: LabelMap) -> NDArray[np.int64]:
 
 
 def _columns(path: Path, values: Points, possible: tuple[int, ...], stated: int | None) -> int:
-    """The one of the `possible` numbers of columns that the contents leave."""
+    """Choose among the `possible` numbers of columns, by the file's contents."""
     if stated and stated not in _IN_WORDS:
         return stated
     likely = likely_columns(values)

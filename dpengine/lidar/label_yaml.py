@@ -149,7 +149,7 @@ def _name(node: yaml.Node) -> str:
 
 
 def _color(node: yaml.Node) -> tuple[int, ...]:
-    """As RGB."""
+    """Read a colour from the file, and return it as RGB."""
     if isinstance(node, yaml.ScalarNode) and re.fullmatch("#[0-9a-fA-F]{6}", node.value):
         return tuple(bytes.fromhex(node.value[1:]))
     shades = list(map(nodes.integer, nodes.items(node)))

@@ -5,7 +5,7 @@ from torch.optim.lr_scheduler import LRScheduler, MultiStepLR, OneCycleLR
 
 
 def _drops(optimizer: Optimizer, total_steps: int) -> LRScheduler:
-    """In 36 epochs, after the 24th and the 32nd."""
+    """A schedule that drops twice: in a run of 36 epochs, after the 24th and the 32nd."""
     return MultiStepLR(optimizer, [-(-total_steps * n // 36) for n in (24, 32)], gamma=0.1)
 
 

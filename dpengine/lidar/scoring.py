@@ -24,7 +24,7 @@ def confusion_matrix(truth: Tensor, prediction: Tensor, classes: int) -> Tensor:
 
 
 def named_scores(confusion: Tensor, names: Sequence[str]) -> dict[str, float]:
-    """Under the names that an evaluation with `scoring_step` gives them."""
+    """The scores of a confusion matrix, under the names that `scoring_step` uses."""
     per_class = {f"per_class_iou/{name}": x for name, x in class_iou(confusion, names).items()}
     return {"miou": mean_iou(confusion), "accuracy": accuracy(confusion), **per_class}
 

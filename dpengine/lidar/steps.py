@@ -171,7 +171,7 @@ def _logits(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def _point_logits(model: nn.Module, batch: Views) -> tuple[Tensor, Batch]:
-    """With the first view. Several give the logarithm of their summed probabilities."""
+    """Each point's logits, and the first view. Several views give log(summed probabilities)."""
 
     def of_points(view: Batch) -> Tensor:
         logits = _logits(model, view).float()

@@ -91,7 +91,7 @@ class KernelGenerator:
 
 
 def _is_whole(value: object) -> bool:
-    """Floats count, because models give strides such as `torch.Tensor([128] * 3)`."""
+    """Whether it is a whole number. Floats count, because some models give float strides."""
     return isinstance(value, Real) and float(value).is_integer()
 
 

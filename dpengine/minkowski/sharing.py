@@ -50,7 +50,7 @@ def set_global_coordinate_manager(coordinate_manager: CoordinateManager | None) 
 
 
 def clear_global_coordinate_manager() -> None:
-    """Drop the current thread's shared coordinate manager, and free its coordinates.
+    """Drop the current thread's shared coordinate manager, so that the next tensor gets a new one.
 
     Call it inside your step function, because each replica's thread has its own manager.
     """

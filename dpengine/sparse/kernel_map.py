@@ -29,7 +29,7 @@ class KernelMap(NamedTuple):
 
     @property
     def routes(self) -> list[Route]:
-        """What `of` takes."""
+        """The routes from which `of` makes this map again."""
         return [self.forward, self.backward] if self.centre is None else [self.forward]
 
     def reversed(self) -> "KernelMap":

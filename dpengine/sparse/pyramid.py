@@ -85,7 +85,7 @@ class Pyramid:
         return _unpack, (*self._pack(), self.points)
 
     def _pack(self, with_maps: bool = True) -> tuple[_Outline, Tensor]:
-        """The fused kernels' tables don't travel, since a GPU builds them without a wait."""
+        """Pack it into one tensor, without the fused kernels' tables, which a GPU rebuilds fast."""
         # The maps are copied first, in case another thread is adding levels and maps.
         every_map, coordinates = self.maps.copy(), self.coordinates.copy()
         maps = {key: x for key, x in every_map.items() if with_maps and isinstance(x, KernelMap)}

@@ -64,14 +64,14 @@ class SparseTensor:
 
     @classmethod
     def _on_grid(cls, features: Tensor, grid: Grid) -> Self:
-        """On coordinates that are known to be distinct, so nothing waits for the device."""
+        """Make a tensor without the search for duplicates, which would wait for the device."""
         x = object.__new__(cls)
         x.features, x.grid, x.unique_index, x.inverse_mapping = features, grid, None, None
         return x
 
     @property
     def coordinates(self) -> Tensor:
-        """The int32 coordinates of each row, with the cloud's number first."""
+        """The same as `C`."""
         return self.grid.coordinates
 
     @property
@@ -81,12 +81,12 @@ class SparseTensor:
 
     @property
     def F(self) -> Tensor:  # noqa: N802
-        """The features, by MinkowskiEngine's name."""
+        """The features, with a row for each voxel."""
         return self.features
 
     @property
     def C(self) -> Tensor:  # noqa: N802
-        """The coordinates, by MinkowskiEngine's name."""
+        """The integer coordinates, with a row for each voxel. The cloud's number comes first."""
         return self.coordinates
 
     def with_features(self, features: Tensor, grid: Grid | None = None) -> Self:

@@ -29,7 +29,7 @@ class Voxels(NamedTuple):
         """Each voxel's commonest label, the lowest on a tie. Negative labels don't vote."""
         labels = labels.long()
         voted = labels[self.first_point]
-        # Most voxels are of one mind, and only the others need the slower count.
+        # In most voxels all labels agree, and only the others need the slower count.
         disputed = torch.zeros_like(voted, dtype=torch.bool)
         disputed[self.point_voxel[labels != voted[self.point_voxel]]] = True
         voters = (disputed[self.point_voxel] & (labels >= 0)).nonzero()[:, 0]

@@ -140,7 +140,7 @@ class State:
         self.while_evaluating: list[Callable[[], AbstractContextManager[Any]]] = []
         self.when_saved: list[Callable[[store.Saved], object]] = []
         self._listeners: list[Callable[[str, Mapping[str, Any]], None]] = []
-        # These hold the state. In a cycle, the model's memory would wait for a garbage collection.
+        # These refer to the state. That cycle would keep the model alive until garbage collection.
         self.cleanup.callback(self._listeners.clear)
         self.cleanup.callback(self.while_evaluating.clear)
 

@@ -75,7 +75,7 @@ class TensorBoard:
             state.cleanup.callback(self._write_hyperparameters, state)  # after the last validation
 
     def _close_step(self, state: State) -> None:
-        """A step's numbers so far go out as one event."""
+        """Write the numbers that this step has logged so far, as one event."""
         if self._open_step == state.step:
             self._file.add_scalars(self._scalars, state.step)
         self._open_step = -1

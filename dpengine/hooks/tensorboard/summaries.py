@@ -22,7 +22,7 @@ _GAP = 2  # pixels between the images of a grid
 
 
 def histogram(tag: str, values: Any) -> Iterator[Any]:
-    """Of the finite values; of those that a sparse tensor stores. Nothing if there are none."""
+    """A histogram of the finite values, if any. Of a sparse tensor, only stored values count."""
     values = torch.as_tensor(values).detach()
     values = stored_values(values).cpu()
     values = (values.abs() if values.is_complex() else values).double().flatten()
@@ -57,7 +57,7 @@ def points(tag: str, cloud: tuple[Any, Any]) -> Iterator[Any]:
 
 
 def text(tag: str, content: str) -> Iterator[Any]:
-    """As a code block, in which Markdown and HTML stay text."""
+    """Show text as a code block, so that Markdown and HTML are not rendered."""
     lines = str(content).encode(errors="backslashreplace").decode().splitlines()
     message = summary.text(tag, "\n".join(f"    {line}" for line in lines))
     message.value[0].tag = tag
@@ -111,7 +111,7 @@ def _is_batch(value: Any) -> bool:
 
 
 def _rgb(picture: Any) -> Tensor:
-    """As bytes of shape (H, W, 3)."""
+    """Convert an image to bytes of shape (H, W, 3)."""
     if isinstance(picture, Image.Image):
         if picture.mode.startswith("I;16"):  # converting would clip all but the darkest values
             picture = np.array(picture) / 65535
@@ -131,7 +131,7 @@ def _rgb(picture: Any) -> Tensor:
 
 
 def _grid(images: list[Tensor]) -> Tensor:
-    """Row by row, in a near square of equal cells with black lines between them."""
+    """Arrange images in a nearly square grid of equal cells, with black lines between them."""
     height, width = (max(each.shape[axis] for each in images) + _GAP for axis in (0, 1))
     columns = math.ceil(math.sqrt(len(images)))
     grid = images[0].new_zeros(math.ceil(len(images) / columns) * height, columns * width, 3)

@@ -35,7 +35,7 @@ class LabelledCloud:
 
     @property
     def largest_id(self) -> int:
-        """Of the map, so that the tiles of one survey all get the same layout."""
+        """The label map's largest id, not the cloud's, so that all tiles get the same layout."""
         classes = np.append(np.arange(len(self.label_map.classes)), self.classes.min())
         return int(self.label_map.to_raw_ids(classes).max())
 

@@ -128,7 +128,7 @@ class SparseCollation:
 
 
 def as_tensor(array: Any) -> Tensor:
-    """Also takes a NumPy array that an augmentation has flipped, which torch can't view."""
+    """`torch.as_tensor`, which also takes a flipped NumPy array, by copying it."""
     is_flipped = isinstance(array, np.ndarray) and any(step < 0 for step in array.strides)
     return torch.as_tensor(array.copy() if is_flipped else array)
 

@@ -9,7 +9,7 @@ from dpengine import _torch_compat as compat
 
 
 def is_faster_for(rows: Tensor) -> bool:
-    """By the kind of processor and not by a trial, so that a machine always rounds alike."""
+    """Decide by the kind of processor, not by timing, so that a machine always rounds alike."""
     is_allowed = bool(torch.backends.mkldnn.enabled)
     return rows.dtype == torch.float32 and is_allowed and _is_amd_with_avx512()
 

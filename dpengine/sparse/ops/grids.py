@@ -21,7 +21,7 @@ def empty_pyramid(dimension: int) -> Pyramid:
 
 
 def insert(pyramid: Pyramid, coordinates: Tensor, level: Level) -> tuple[Grid, Tensor, Tensor]:
-    """A new grid of the distinct rows, in their order; each one's first row; each row's place."""
+    """Add a grid of the distinct rows. Return it, the unique index and the inverse mapping."""
     box = Box.around(coordinates)
     first, inverse = first_occurrences(coordinates, box)
     if len(first) < len(coordinates):
@@ -130,7 +130,7 @@ def rows_by_cloud(coordinates: Tensor, origin: Grid) -> list[Tensor]:
 
 
 def _fresh(grid: Grid, name: str) -> Level:
-    """Coarser grids inherit a name, so it must be new at every stride."""
+    """A level with a name that no stride has used, because coarser grids inherit the name."""
     return Level(grid.level.strides, f"{name}#{len(grid.pyramid.coordinates)}")
 
 
