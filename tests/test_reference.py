@@ -45,6 +45,13 @@ def shown():
     }
 
 
+def arguments_of_bases(item):
+    """A class need not describe the arguments of a base class that its docstring names."""
+    bases = item.mro() if item.is_class else []
+    named = [base for base in bases if f"`{base.name}`" in item.docstring.value]
+    return {each.name for base in named for each in base.parameters}
+
+
 def gaps_in(item):
     """What the docstring of a function or a class leaves out, or has too much of."""
     if not item.docstring:
@@ -53,6 +60,7 @@ def gaps_in(item):
     described = {each.name.lstrip("*") for each in sections.get("parameters", [])}
     implicit = {"self", "cls"} if "classmethod" in item.labels else {"self"}
     arguments = {each.name for each in item.parameters} - implicit
+    described |= arguments & arguments_of_bases(item)
     # A record that callers only read describes its fields as attributes.
     fields = {each.name for each in sections.get("attributes", []) if "dataclass" in item.labels}
     gaps = [f"{name} is not described" for name in sorted(arguments - described - fields)]
@@ -73,7 +81,8 @@ def test_every_public_name_is_in_the_reference(package, shown):
         # MinkowskiEngine has many names for one thing, so a table may stand for their entries.
         if inspect.ismodule(value) or not callable(value) or "minkowski" in package:
             return re.search(rf"\b{name}\b", REFERENCE)
-        return f"{package}.{name}" in shown
+        # A name that two packages export has only one entry.
+        return any(x.canonical_path == f"{value.__module__}.{name}" for x in shown.values())
 
     assert [name for name in module.__all__ if not is_there(name)] == []
 
@@ -85,6 +94,7 @@ def test_docstrings_describe_every_argument_and_result(page, shown):
         f"{path}: {gap}"
         for path, item in shown.items()
         if f"{path}.".startswith(paths) and (item.is_function or item.is_class)
+        if DIRECTIVES.get(path, {}).get("merge_init_into_class", True)  # the constructor is public
         for gap in gaps_in(item)
     ]
     assert not gaps, "\n".join(gaps)

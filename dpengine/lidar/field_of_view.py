@@ -23,7 +23,7 @@ _POINTS_TO_KEEP = 20_000
 
 
 def sample(points: Points) -> Points:
-    """A sample of a scan's points. Taking every nth point would miss most of some sensors' beams."""
+    """A sample of a scan's points. Every nth point would miss most beams of some sensors."""
     if len(points) > _POINTS_TO_KEEP:
         golden_ratio = (1 + math.sqrt(5)) / 2
         points = points[(np.arange(_POINTS_TO_KEEP) * golden_ratio % 1 * len(points)).astype(int)]
