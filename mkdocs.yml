@@ -75,6 +75,7 @@ markdown_extensions:
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
+extra_css: [site.css]
 hooks: [scripts/site_pages.py]
 
 plugins:

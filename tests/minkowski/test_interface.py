@@ -65,7 +65,7 @@ def test_the_real_one_and_this_one_are_never_mixed(monkeypatch):
 def test_a_missing_name_is_named():
     x = ME.SparseTensor(*clouds(0))
     for owner in (ME, ME.utils, ME.modules, ME.MinkowskiFunctional, x, x.coordinate_manager):
-        with pytest.raises(AttributeError, match=r"'spmm'.*docs/minkowski\.md"):
+        with pytest.raises(AttributeError, match=r"'spmm'.*docs/point-clouds/minkowski\.md"):
             _ = owner.spmm
 
 
