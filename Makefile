@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 CUDA := .venv-cuda
 FREE := .venv-free-threaded
-NEED_SAFETENSORS := --ignore tests/test_examples.py -k "not language_model and not model_output and not safetensors"
+NEED_SAFETENSORS := --ignore tests/test_examples.py --ignore tests/test_docs_commands.py -k "not language_model and not model_output and not safetensors"
 SYNTHETIC := runs/synthetic-scans
 
 # make demo [DATA=DIR] [DEVICES=0,1] [STEPS=N]

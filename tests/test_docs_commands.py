@@ -121,6 +121,7 @@ CHECKS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:html5lib")  # from TensorBoard's own import
 @pytest.mark.parametrize("line", sorted({shlex.join(x) for x in COMMANDS if x[0] != "dpengine"}))
 def test_another_command_takes_its_arguments(line):
     name, *arguments = shlex.split(line)
