@@ -508,8 +508,8 @@ def _check_arguments(model: object, step: object, loss: object) -> None:
         raise UsageError(f"The Engine replaces {type(model).__name__}. Pass model.module.")
     if step is not None and loss is not None:
         raise UsageError(
-            "Pass step= or loss=, not both. In a step, dp.counted(criterion, output, target) "
-            "does what loss= does."
+            "Pass step= or loss=, not both. In a step function, dp.counted(criterion, output, "
+            "target) does what loss= does."
         )
     if loss is not None and (isinstance(loss, type) or not callable(loss)):
         raise UsageError(f"loss must be a criterion, such as torch.nn.MSELoss(), not {loss!r}.")

@@ -44,7 +44,9 @@ class Collectives:
         own = bytes(_kind(weight.grad) for weight in weights)
         everyone = self._messenger.exchange("summing gradients", own)
         if len(set(map(len, everyone))) > 1:
-            raise UsageError("The processes' models have come to differ. Change all alike.")
+            raise UsageError(
+                "The processes' models have come to differ. Make each change in every process."
+            )
         kinds = list(map(max, *everyone))
         grads = []
         for weight, own_kind, kind in zip(weights, own, kinds, strict=True):

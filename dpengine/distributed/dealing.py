@@ -47,8 +47,8 @@ def dealt(
             )
         if loaders.shards_of(loader) not in (1, world.size):
             raise UsageError(
-                f"The DistributedSampler makes {loaders.shards_of(loader)} shards for {world.size} "
-                "processes. Leave it out: the Engine deals the batches."
+                f"The DistributedSampler makes {loaders.shards_of(loader)} parts for {world.size} "
+                "processes. Leave it out: the Engine gives each device its batches."
             )
         return _Interleaved(loader if training else _without_padding(loader), world, owners)
     if isinstance(loader, Zip) and not split:

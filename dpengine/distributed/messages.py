@@ -86,7 +86,7 @@ class Messenger:
             places = "; ".join(f"process {rank} at {at}" for rank, at in enumerate(topics))
             raise _known_to_all(
                 UsageError(
-                    f"The processes are out of step: {places}. Each must make the same calls of "
+                    f"The processes are out of sync: {places}. Each must make the same calls of "
                     "the Engine. If their loaders differ, pass dp.Sharded(loader)."
                 )
             )

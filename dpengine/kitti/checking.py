@@ -86,7 +86,7 @@ def examine(
         for doubt in files.doubts(points, remission_max):
             doubts[_FIGURES.sub("", doubt)].append(f"{scan.points} has {doubt}")
     for first, *others in doubts.values():
-        more = f" The like holds for {len(others)} more of the scans read." * bool(others)
+        more = f" The same holds for {len(others)} more of the scans read." * bool(others)
         report.doubtful.append(first + more)
     return report
 

@@ -131,7 +131,7 @@ def _can_capture(recipe: Recipe, places: LocalDevices) -> bool:
     obstacles = {
         "no device is a CUDA GPU": all(place.type != "cuda" for place in places),
         "the Lovász loss reads the GPU. Pass --lovasz 0": recipe.lovasz,
-        "synced BatchNorm joins the replicas": recipe.sync_bn,
+        "synced BatchNorm needs a collective": recipe.sync_bn,
         f"--network {recipe.network} reads the GPU": recipe.network != "minkunet",
         "--model networks build their maps in the step": recipe.model,
         "MinkowskiEngine reads the GPU. Pass --backend builtin": recipe.backend != "builtin",

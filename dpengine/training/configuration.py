@@ -56,7 +56,10 @@ def announce(run: Run, steps_per_epoch: int | None) -> None:
         f"{batches} a step{', split over the devices' * is_split}, {epoch} an epoch"
     )
     if not is_split and run.batches_per_step < run.world.width:
-        logger.info(f"With {batches} a step some devices are idle: raise it, or pass split=True")
+        logger.info(
+            f"With {batches} a step some devices are idle: raise batches_per_step, or pass "
+            "split=True"
+        )
     if frozen := sum(not module.training for module in run.learner.model.modules()):
         logger.info(
             f"Left in eval mode: {plural(frozen, 'module')}. Call model.train() to change that"
@@ -64,7 +67,10 @@ def announce(run: Run, steps_per_epoch: int | None) -> None:
     if unclaimed := run.hooks.take_unclaimed():
         warn(f"This Engine lacks the hooks {unclaimed}. New checkpoints won't hold their state.")
     if names := run.directory and run.hooks.without_loading():
-        warn(f"{', '.join(names)} has state_dict but no load_state_dict, so a resume restarts it.")
+        warn(
+            f"{', '.join(names)} has state_dict but no load_state_dict, so it starts afresh when "
+            "the run is resumed."
+        )
     if run.directory:
         logger.info(f"Run folder: {run.directory}")
 

@@ -133,7 +133,7 @@ def _warn_of_writes(runner: ReplicaRunner, busy: int, counters: Sequence[str] = 
         runner.warn(
             f"Evaluation changes {divergence.listed(counters)} in the model, where each replica "
             "sees only its own samples. To count or measure over all of them, return a dp.Sum, "
-            "dp.Mean or dp.Metric from the step."
+            "dp.Mean or dp.Metric from the step function."
         )
 
 
@@ -144,7 +144,7 @@ def _explaining_lack_of_gradients() -> Iterator[None]:
     except RuntimeError as error:
         if "does not require grad" in str(error):
             error.add_note(
-                "Evaluation runs without gradients. For a step that needs them, pass "
+                "Evaluation runs without gradients. For a step function that needs them, pass "
                 "hooks=[dp.hooks.Validation(gradients=True)], or gradients=True to evaluate."
             )
         raise

@@ -56,7 +56,9 @@ class Recovery:
             # Memory is freed after `except`, because the traceback held the activations.
             if reason is None:
                 memory.release(self._replicas.devices, collect=True)
-                logger.info(f"Out of memory: running this step again, in {pieces} pieces a shard")
+                logger.info(
+                    f"Out of memory: running this step again, with each shard in {pieces} pieces"
+                )
             elif (tries := tries + 1) > _MOST_TRIES:
                 raise UsageError(f"In {_MOST_TRIES} tries, {reason}.")
             else:

@@ -118,8 +118,8 @@ class Run:
         step = step or self.validation.step
         if step is None and self.plans[0].optimization.owns_its_gradients:
             raise UsageError(
-                "With updates=, evaluation needs a step of its own. Pass "
-                "hooks=[dp.hooks.Validation(step=function)], or give evaluate a step."
+                "With updates=, evaluation needs a step function of its own. Pass "
+                "hooks=[dp.hooks.Validation(step=function)], or pass step= to evaluate."
             )
         function = self.plans[0].function if step is None else on_model(step)
         gradients = self.validation.gradients if gradients is None else gradients

@@ -119,7 +119,7 @@ def test_a_mistake_ends_every_process_with_its_cause(results, layout):
         "shapes": "shapes must be equal",
         "sum": "ZeroDivisionError",
         "model": "models of processes 0 and 1 differ, in bias",
-        "length": "out of step.*dp.Sharded",
+        "length": "out of sync.*dp.Sharded",
         "order": "differ in length, order",
         "subset": "manual_seed before any random_split",
         "own sampler": "differ in length, order",
@@ -214,7 +214,7 @@ def test_the_kitti_command_under_torchrun(synthetic_scans):
 def test_a_distributed_sampler_in_a_single_process_is_warned_of():
     data = scenarios.Samples()
     loader = DataLoader(data, 2, sampler=DistributedSampler(data, 4, 0))
-    with pytest.warns(dp.InexactWarning, match="one of 4 shards"):
+    with pytest.warns(dp.InexactWarning, match="one of 4 parts"):
         engine_for(mlp().double(), loss=F.cross_entropy).fit(loader)
 
 

@@ -433,7 +433,7 @@ def test_a_hook_that_writes_outside_the_model_warns(run):
     model, seen = Mixing(both).double(), []
     model.stem.register_forward_hook(lambda *args: seen.append(None))
     x, engine = labelled()[0][0], engine_for(model, loss=F.cross_entropy)
-    with pytest.warns(dp.InexactWarning, match="interleaves the replicas"):
+    with pytest.warns(dp.InexactWarning, match="wait for each other"):
         engine.fit(labelled()) if run is fit_step else dp.data_parallel(model, x, CPUS)
 
 
@@ -492,7 +492,7 @@ def test_with_cuda_graphs_the_step_runs_eagerly_and_says_why(caplog):
     with caplog.at_level(logging.INFO, "dpengine"):
         check_engine(lambda: Mixing(attended), places, labelled([3, 4] * 6), cuda_graphs=True)
     (said,) = [message for message in caplog.messages if "eagerly" in message]
-    assert "dp.all_gather joins the replicas, at" in said
+    assert "dp.all_gather is a collective, at" in said
 
 
 @pytest.mark.gpu

@@ -237,7 +237,7 @@ def test_replicas_that_flip_a_switch_run_one_at_a_time(name, capsys):
     inside, most = [], []
     engine_for(mlp().double(), step=step).fit(labelled([4] * 6))
     assert most == [1] * 6
-    assert "one at a time: the step changes a setting" in capsys.readouterr().err
+    assert "one at a time: the step function changes a setting" in capsys.readouterr().err
 
 
 def test_each_replica_has_its_own_switches_across_a_synced_layer():

@@ -321,7 +321,7 @@ def test_evaluation_needs_a_step_of_its_own():
     model, batches = Gan().double(), gan_batches([3, 4])
     engine = engine_with(model, gan_updates(model))
     for call in (partial(engine.fit, batches), engine.evaluate):
-        with pytest.raises(dp.UsageError, match="a step of its own"):
+        with pytest.raises(dp.UsageError, match="a step function of its own"):
             call(batches)
     hooks = [dp.hooks.Validation(step=recipes.counting(recipes.generator_loss))]
     history = engine_with(model, gan_updates(model), hooks=hooks).fit(batches, batches)

@@ -94,7 +94,7 @@ def test_state_that_diverges_and_feeds_the_loss():
 def test_unbalanced_load():
     assert problems(mlp(), labelled([2, 18])) == {
         "load": "The busiest device gets 1.8 times an even share of the input, and the others "
-        "wait for it. Group samples of like size, or batch by size."
+        "wait for it. Group samples of similar size, or batch by size."
     }
 
 

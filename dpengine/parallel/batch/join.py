@@ -118,8 +118,8 @@ class Joiner:
                 present, absent = (index, 0) if key in own else (0, index)
                 raise UsageError(
                     f"{path_to(path, containers[0], key)} comes from replica {present} but not "
-                    f"from replica {absent}. Return it from each, empty where there is nothing "
-                    "to say."
+                    f"from replica {absent}. Return it from each, with an empty value where a "
+                    "replica has none."
                 )
         joined = {
             key: self.join([own[key] for own in contents], path_to(path, containers[0], key))

@@ -15,8 +15,9 @@ def require_several_rows(name: str, rows: int) -> None:
 
 def ambiguous_calls(name: str) -> str:
     return (
-        f"Replicas call {name} different numbers of times. Its nth calls are synced "
-        "with each other; if those don't belong together, use separate layers."
+        f"Replicas call {name} different numbers of times. The first call on each replica is "
+        "synced with the first on the others, and so on. If those don't belong together, use "
+        "separate layers."
     )
 
 

@@ -169,7 +169,8 @@ class _Counter:
         except ValueError as error:
             if "more than 1 value per channel" in str(error):
                 error.add_note(
-                    "Each replica normalises alone. The Engine's sync_bn=True joins them."
+                    "Each replica normalises its own shard. To normalise over all shards, pass "
+                    "sync_bn=True to the Engine."
                 )
             raise
         given = (*args, *kwargs.values())[0]

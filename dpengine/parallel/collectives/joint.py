@@ -45,8 +45,9 @@ class JointCollectives(TensorCollectives):
         def require_ended(_: object) -> None:
             if self.is_running:
                 raise UsageError(
-                    f"A replica's own backward passes {name}, which the other replicas' losses "
-                    "depend on too. Take gradients after the parallel call, or use dp.Engine."
+                    f"A replica's own backward passes through {name}, which the other replicas' "
+                    "losses depend on too. Take gradients after the parallel call, or use "
+                    "dp.Engine."
                 )
 
         received = own_copy(result, device)

@@ -26,7 +26,7 @@ def only_once(collective: Callable[[], T]) -> T:
     if (results := _results_to_repeat()) is not None:
         if (first := next(results, None)) is None:
             raise UsageError(
-                "A checkpointed function joins the replicas more often when it is recomputed "
+                "A checkpointed function calls more collectives when it is recomputed "
                 "than it did in forward. It must do the same both times."
             )
         return cast(T, map_leaves(_copied, first))

@@ -14,4 +14,4 @@ class Refusal(NamedTuple):
     """Makes the error that a call raises, from the reason."""
 
     def collect(self, here: Member, operation: Operation, tensor: Tensor, site: str) -> NoReturn:
-        raise self.error(f"{operation} joins the replicas, at {site}")
+        raise self.error(f"{operation} is a collective, at {site}")

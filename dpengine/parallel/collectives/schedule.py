@@ -24,7 +24,8 @@ Precedence = set[tuple[Key, Key]]
 
 INTERLEAVED_HOOKS = (
     "A forward hook can write to an object outside the model, and synced BatchNorm, dp.all_gather "
-    "or dp.all_sum interleaves the replicas. If the loss reads that object, move it into the model."
+    "or dp.all_sum makes the replicas wait for each other in the middle of forward. If the loss "
+    "reads that object, move it into the model."
 )
 
 _BACKWARD: Place = (-2,)
@@ -91,9 +92,9 @@ class Schedule:
             if backward.size < forward.size:
                 absent = min(set(forward.replicas) - shards.keys(), default="of another process")
                 raise UsageError(
-                    f"Replica {absent} took part in {forward.name}, but its backward doesn't "
-                    "pass there. Use the same grad mode on every replica, and "
-                    "use_reentrant=False for activation checkpointing."
+                    f"Replica {absent} took part in {forward.name}, but its backward doesn't pass "
+                    "through it. Use the same grad mode on every replica, and use_reentrant=False "
+                    "for activation checkpointing."
                 )
             return combine(backward, shards, parts)
 

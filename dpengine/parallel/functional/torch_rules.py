@@ -35,9 +35,9 @@ def hold_samples(shards: Sequence[Shard], dim: int, lists: Sequence[list[Any]], 
     fits = all(len(own) == samples for own, samples in pairs)
     if fits and all(_is_batched(own, samples, dim) for own, samples in pairs):
         warnings.warn(
-            f"{path} has as many items as each replica has samples, and so many rows in each item. "
-            "As in torch, the items are joined one by one. Return dp.Samples(value) if each item "
-            "is a sample, or a tuple or dp.Fields(value) to say that this is right.",
+            f"{path} has as many items as each replica has samples, and each item has that many "
+            "rows. As in torch, the items are joined one by one. Return dp.Samples(value) if each "
+            "item is a sample, or a tuple or dp.Fields(value) to say that this is right.",
             InexactWarning,
             stacklevel=2,
         )

@@ -22,11 +22,12 @@ from dpengine.parallel.replica.module_graph import ModuleGraph
 COMPILED = "the model is compiled, and compiling is not thread-safe"
 SHARED_BY_HOOKS = "a forward hook can write to an object outside the model, which they would share"
 SHARED_WITH_BACKWARD = "forward and backward hooks share an object outside the model"
-OWN_GENERATOR = "they share a random generator that the model or the step holds"
+OWN_GENERATOR = "they share a random generator that the model or the step function holds"
 
 CROSSED_HOOKS = (
     "Forward and backward hooks share an object outside the model. All replicas run forward before "
-    "any runs backward, so a hook may get what another replica left. Keep that on the module."
+    "any runs backward, so a hook may get what another replica left. Keep that object on the "
+    "module."
 )
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)

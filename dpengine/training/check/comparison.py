@@ -158,14 +158,18 @@ class _Comparison:
                 _, grads = self._in_parallel(batches)
             drew, expected = self._alone(shards)
             if self._runner.has_called_collectives and len(shards) > 1:
-                self._note("The step joins the batches, so they were not compared in sequence.")
+                self._note(
+                    "The step function joins the batches, so they were not compared in sequence."
+                )
                 return drew
             if drew and is_mixed:  # each type of device draws other numbers from the same seed
                 stack.enter_context(self._without_dropout())
                 _, grads = self._in_parallel(batches)
                 still_draws, expected = self._alone(shards)
                 if still_draws:
-                    self._note("The step is random even in eval mode, and device types differ.")
+                    self._note(
+                        "The step function is random even in eval mode, and device types differ."
+                    )
                     return True
             difference = _difference(grads, expected)
             self._report.in_sequence = max(self._report.in_sequence or 0, difference)
@@ -184,10 +188,10 @@ class _Comparison:
                     _, grads = self._in_parallel(batches)
                 drew, expected = self._alone(shards)
             except Exception as error:
-                return self._note(f"The step can't take the batches as one ({error!r}).")
+                return self._note(f"The step function can't take the batches as one ({error!r}).")
             if drew:
                 return self._note(
-                    "The step is random even in eval mode, so one batch would differ."
+                    "The step function is random even in eval mode, so one batch would differ."
                 )
             difference = _difference(grads, expected)
             self._report.as_one_batch = max(self._report.as_one_batch or 0, difference)

@@ -71,7 +71,7 @@ class Findings:
         if kinds == {"tensor"} and not agrees and any(len(sizes) > 1 for sizes in per_weight):
             yield (
                 "counts",
-                "The batches hold unequal numbers of things, but their losses are averaged as "
+                "The batches hold unequal numbers of items, but their losses are averaged as "
                 "equals. Return dp.Mean(loss, count), with the count that the loss divided by.",
             )
         loads = [[_size(shard.batch, False) for shard in shards] for shards in rounds]
@@ -80,7 +80,7 @@ class Findings:
             yield (
                 "load",
                 f"The busiest device gets {imbalance:.1f} times an even share of the input, and "
-                "the others wait for it. Group samples of like size, or batch by size.",
+                "the others wait for it. Group samples of similar size, or batch by size.",
             )
 
 

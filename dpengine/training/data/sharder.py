@@ -23,8 +23,9 @@ class Sharder:
         """The loader as this process should read it."""
         if self.world.size == 1 and (shards := shards_of(loader)) > 1:
             self._warn(
-                f"The loader's DistributedSampler gives one of {shards} shards of the data, and "
-                "there is only this process. Leave it out: the Engine deals the batches."
+                f"The loader's DistributedSampler gives one of {shards} parts of the data, and "
+                "there is only this process. Leave it out: the Engine gives each device its "
+                "batches."
             )
         return self.world.deal(loader, self.split, training)
 

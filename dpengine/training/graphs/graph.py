@@ -42,7 +42,9 @@ class Replica(NamedTuple):
         output = self.step(map_leaves(lambda leaf: leaf, batch))  # it may edit the containers
         report, _ = read_training_output(False, output, Shard(None, 1))
         if any(term.kind == "WholeBatch" for each in report.values() for term in each.terms):
-            raise NotCapturable("a dp.WholeBatch loss joins the replicas between the two passes")
+            raise NotCapturable(
+                "a dp.WholeBatch loss needs all replicas' outputs between forward and backward"
+            )
         return report
 
     def backward(

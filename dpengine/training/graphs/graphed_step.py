@@ -140,7 +140,7 @@ class GraphedStep:
         runner = self._runner
         synced = runner.sync_bn.layers_to_sync(self._replicas.norms, runner.world.width)
         if layer := next((x for x in synced if x.uses_batch_statistics), None):
-            self._say(f"{layer.name} is a synced BatchNorm, which joins the replicas")
+            self._say(f"{layer.name} is a synced BatchNorm, which needs a collective")
         elif self._replicas.hazard:
             self._say(self._replicas.hazard)
         elif not any(device.type == "cuda" for device in runner.devices):

@@ -12,8 +12,8 @@ from dpengine.training.step_functions import LearnerStep
 from dpengine.training.step_types import StepResult
 
 _SHARED_GENERATOR = "they draw from a random generator that they share"
-_SWITCH = "the step changes a setting of torch's that holds for the whole process"
-_ONE_ROUND = "For the exact gradient, use one batch per device a step."
+_SWITCH = "the step function changes a setting of torch's that holds for the whole process"
+_ONE_ROUND = "For the exact gradient, use one batch per device in each step."
 
 
 class InexactStep(Guard):
@@ -66,7 +66,7 @@ def inexactness(runner: ReplicaRunner, result: StepResult) -> Iterator[str]:
     if "tensor" in result.loss.weighting.kinds and not are_in_proportion(rounds):
         yield (
             "The devices have unequal shares of a Zip's parts, which a loss without counts can't "
-            "allow for. Return a dp.Mean(loss, count) for each part, and add those."
+            "weight correctly. Return a dp.Mean(loss, count) for each part, and add those."
         )
     if result.diverged:
         yield divergence.describe(result.diverged)

@@ -27,7 +27,7 @@ class NoGradient(Guard):
         if not result.loss.has_gradient:
             raise UsageError(
                 "The loss doesn't depend on any trainable parameter. Compute it from the model "
-                "that the step is given, without .detach(), .item() or torch.no_grad()."
+                "that the step function is given, without .detach(), .item() or torch.no_grad()."
             )
         warn(
             f"The loss of the update {self._name or 0!r} reaches none of its optimizer's "

@@ -29,8 +29,8 @@ class OwnBackward(Guard):
             if self._replicas.reducer.gradients(replica):
                 self._runner.warn(
                     "The step calls backward itself, so that gradient is added to the Engine's "
-                    "own, once for each batch. Only return the loss. For the gradient of an "
-                    "input, use torch.autograd.grad."
+                    "own, once for each batch. Only return the loss from the step function. For "
+                    "the gradient of an input, use torch.autograd.grad."
                 )
 
 
@@ -52,7 +52,8 @@ class LeftInEvalMode(Guard):
             self._runner.warn(
                 f"{listed(names)} is trained in eval mode, in which pretrained models are often "
                 "loaded. So its dropout is off, and its BatchNorm keeps the old statistics. Call "
-                "model.train() before fit. If you mean it, call eval() on those layers alone."
+                "model.train() before fit. If eval mode is intended, call eval() only on the "
+                "dropout and BatchNorm layers."
             )
 
 

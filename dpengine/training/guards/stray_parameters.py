@@ -51,8 +51,8 @@ class StrayParameters(Guard):
             for name, parameter in replica.model.named_parameters():
                 if parameter is stray:
                     return UsageError(
-                        f"Replica {user}'s loss uses {whose} {name!r}. In a step, use the model "
-                        "that is passed in; in a model, reach all tensors through self."
+                        f"Replica {user}'s loss uses {whose} {name!r}. In a step function, use the "
+                        "model that is passed in; in a model, reach all tensors through self."
                     )
         return UsageError(
             f"A trainable parameter of shape {tuple(stray.shape)} from outside the model reaches "

@@ -40,8 +40,8 @@ class UnsavedState(Guard):
             if names := [name.removeprefix("model.") for name in loaded if name not in set_again]:
                 warn(
                     f"The run had changed {listed(names)}, which a checkpoint doesn't hold. Unless "
-                    "that is only a cache, it does not continue exactly as it would have. Keep "
-                    "such state in a buffer, or give the module get_extra_state."
+                    "that is only a cache, the run does not continue exactly as it would have. "
+                    "Keep such state in a buffer, or give the module get_extra_state."
                 )
 
     def check(self, result: StepResult, measured: Sequence[Any]) -> None:

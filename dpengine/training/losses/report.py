@@ -63,7 +63,9 @@ def read_evaluation_output(output: Any, shard: Shard) -> Report:
 def _require_loss(report: Report, output: Any) -> None:
     loss = report.get("loss")
     if loss is None:
-        raise UsageError(f"The step gave no loss: {_describe(output)}. {_HOW_TO_GIVE_A_LOSS}")
+        raise UsageError(
+            f"The step function gave no loss: {_describe(output)}. {_HOW_TO_GIVE_A_LOSS}"
+        )
     if loss.finish or loss.terms[0].kind == "Metric":
         raise UsageError("The loss can't be a Metric or a Sum with `finish`. Give it another name.")
     for term in loss.terms:
@@ -77,8 +79,8 @@ def _require_loss(report: Report, output: Any) -> None:
 def _require_scores(report: Report, output: Any) -> None:
     if not report:
         raise UsageError(
-            f"The step gave nothing to report: {_describe(output)}. Return a loss, or a mapping "
-            "of numbers, dp.Mean and dp.Sum. For the outputs themselves, use predict()."
+            f"The step function gave nothing to report: {_describe(output)}. Return a loss, or a "
+            "mapping of numbers, dp.Mean and dp.Sum. For the outputs themselves, use predict()."
         )
 
 

@@ -13,8 +13,9 @@ IGNORED_LABEL = -100
 
 UNEQUAL_TOKENS = (
     "The batches have different numbers of labelled tokens, or of other targets, but their losses "
-    "are averaged as equals. Pass a step that returns dp.Mean(loss, count). For tokens, the count "
-    "is (labels != -100).sum(), or that of labels[:, 1:] if the model predicts the next token."
+    "are averaged as equals. Pass a step function that returns dp.Mean(loss, count). For tokens, "
+    "the count is (labels != -100).sum(), or that of labels[:, 1:] if the model predicts the next "
+    "token."
 )
 
 

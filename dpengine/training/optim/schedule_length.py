@@ -49,8 +49,9 @@ def advice_on(scheduler: object, run: RunLength) -> str | None:
     if is_too_long or _counts_batches(list(_values_in_functions(scheduler)), run):
         return (
             f"{kind} seems to count batches, of which this run has {run.batches}. A step takes "
-            f"several, so the run ends after {run.steps} steps, before the schedule does. Pass "
-            "scheduler=lambda optimizer, total_steps: ..., and size the schedule by total_steps."
+            f"several batches, so the run ends after {run.steps} steps, before the schedule does. "
+            "Pass scheduler=lambda optimizer, total_steps: ..., and size the schedule by "
+            "total_steps."
         )
     return None
 
