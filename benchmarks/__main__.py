@@ -60,6 +60,7 @@ def main(argv=None):
 
     with scans(args.data) as (data, kind):
         print(f"{_hardware(devices)}, {kind}: median (range) of {args.repeats}")
+        print("Higher is better for speeds. Lower is better for times and memory.")
         setup = SimpleNamespace(devices=list(devices), data=data, repeats=args.repeats)
         for name in args.only:
             print_table(list(BENCHMARKS[name](setup)))

@@ -25,25 +25,26 @@ def processes(setup):
     for workload in (workloads.COMPUTE_BOUND, workloads.PARAMETER_HEAVY, workloads.LAUNCH_BOUND):
         peers = [(partial(make, workload, devices), devices) for make in (ddp, _engine_in_group)]
         (theirs, ours), _ = _in_turn(peers, setup.repeats)
-        yield f"{workload.name}, a process for each device: speed over DDP's", speedup(ours, theirs)
+        name = f"{workload.name}, one process for each device"
+        yield f"{name}: speed divided by DDP's", speedup(ours, theirs)
 
 
 def compare(workload, setup, synced=False):
     devices, name = setup.devices, workload.name
     if not _are_several(devices):
-        yield f"{name}: speed over DDP's", "not measured: needs two distinct devices"
+        yield f"{name}: speed divided by DDP's", "not measured: needs two distinct devices"
         return
     peers = [(partial(ddp, workload, devices), devices)]
     for sync_bn in (False, True)[: 1 + synced]:
         peers.append((partial(_engine, workload, devices, sync_bn), devices[:1]))
     (ddp_times, times, *synced_times), (ddp_peak, peak, *_) = _in_turn(peers, setup.repeats)
-    yield f"{name}: ms a step, DDP", summary([1000 * t for t in ddp_times], 1)
-    yield f"{name}: ms a step, dpengine", summary([1000 * t for t in times], 1)
-    yield f"{name}: speed over DDP's", speedup(times, ddp_times)
+    yield f"{name}: ms per step, DDP", summary([1000 * t for t in ddp_times], 1)
+    yield f"{name}: ms per step, dpengine", summary([1000 * t for t in times], 1)
+    yield f"{name}: speed divided by DDP's", speedup(times, ddp_times)
     for each in synced_times:
-        yield f"{name}: speed with synced BatchNorm over without", speedup(each, times)
-    megabytes = f"({peak:.0f} MB over {ddp_peak:.0f})"
-    yield f"{name}: peak host memory over DDP's", f"{peak / ddp_peak:.2f} {megabytes}"
+        yield f"{name}: speed with synced BatchNorm divided by speed without", speedup(each, times)
+    megabytes = f"({peak:.0f} MB against {ddp_peak:.0f} MB)"
+    yield f"{name}: peak host memory divided by DDP's", f"{peak / ddp_peak:.2f} {megabytes}"
 
 
 def _in_turn(peers, repeats):

@@ -27,12 +27,12 @@ def gpu(setup):
     graphed = partial(contenders.engine, cuda_graphs=True)
     both = [contenders.plain(workloads.RESNET50, first), graphed(workloads.RESNET50, [first])]
     plain, ours = readings(both, setup.repeats)
-    yield "ResNet-50, graphed: speed over a plain loop's", speedup(ours, plain)
+    yield "ResNet-50, with CUDA graphs: speed divided by a plain loop's", speedup(ours, plain)
     devices = setup.devices * (2 if len(setup.devices) == 1 else 1)
     peers = [contenders.data_parallel, contenders.engine, graphed]
     theirs, *ours = readings([peer(workloads.RESNET50, devices) for peer in peers], setup.repeats)
-    for how, times in zip(("eager", "graphed"), ours, strict=True):
-        name = f"ResNet-50 on {len(devices)}, {how}: speed over torch's DataParallel"
+    for how, times in zip(("eager", "with CUDA graphs"), ours, strict=True):
+        name = f"ResNet-50 on {len(devices)} replicas, {how}: speed divided by nn.DataParallel's"
         yield name, speedup(times, theirs)
     yield _beside_spconv(setup.data, first, setup.repeats)
 
@@ -40,13 +40,13 @@ def gpu(setup):
 def _one_card(workload, device, repeats):
     engine = contenders.engine(workload, [device])
     plain, ours = readings([contenders.plain(workload, device), engine], repeats)
-    yield f"{workload.name}: batches a second", summary([1 / t for t in ours])
-    yield f"{workload.name}: speed over a plain loop's", speedup(ours, plain)
-    yield f"{workload.name}: host waits a step", f"{_waits(engine) / workload.steps:.1f}"
+    yield f"{workload.name}: batches per second", summary([1 / t for t in ours])
+    yield f"{workload.name}: speed divided by a plain loop's", speedup(ours, plain)
+    yield f"{workload.name}: host waits per step", f"{_waits(engine) / workload.steps:.1f}"
 
 
 def _fused_kernels(workload, device, repeats):
-    name = f"{workload.name}: fused kernels' speed over the plain layers'"
+    name = f"{workload.name}: fused kernels' speed divided by the plain layers'"
     if not is_fused(device, torch.bfloat16):
         yield name, "not measured: the fused kernels are not in use"
         return
@@ -57,7 +57,7 @@ def _fused_kernels(workload, device, repeats):
 
 def _beside_spconv(data, device, repeats, channels=96, dtype=torch.float16):
     """Forward and backward on one scan at 5 cm. Each library keeps its map between calls."""
-    name = f"A sparse layer of {channels} channels: speed over spconv's"
+    name = f"A sparse layer of {channels} channels: speed divided by spconv's"
     if not find_spec("spconv"):
         return name, "not measured: spconv is not installed"
     import spconv.pytorch as spconv

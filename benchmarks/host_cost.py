@@ -127,18 +127,18 @@ def main():
     contenders = {
         "a plain loop on one GPU": lambda: by_hand(*model_and_batch()),
         "one DDP process": ddp,
-        f"dpengine on {gpus}, eager": partial(engine, gpus),
-        f"dpengine on {gpus}, graphed": partial(engine, gpus, cuda_graphs=True),
-        f"dpengine on {gpus}, frozen backbone": partial(engine, gpus, frozen=True),
+        f"dpengine on {gpus} GPUs, eager": partial(engine, gpus),
+        f"dpengine on {gpus} GPUs, CUDA graphs": partial(engine, gpus, cuda_graphs=True),
+        f"dpengine on {gpus} GPUs, frozen backbone": partial(engine, gpus, frozen=True),
         "one DDP process, synced BatchNorm": partial(ddp, sync_bn=True),
-        f"dpengine on {gpus}, synced BatchNorm": partial(engine, gpus, sync_bn=True),
+        f"dpengine on {gpus} GPUs, synced BatchNorm": partial(engine, gpus, sync_bn=True),
     }
     columns = ["launches", "copies", "graphs", "waits", "MB sent", "host ms", "% early"]
-    print(" " * 36 + "".join(f"{name:>10}" for name in columns))
+    print(" " * 40 + "".join(f"{name:>10}" for name in columns))
     for name, measure in contenders.items():
         counts = measure()
         cells = (f"{counts[column]:10.1f}" for column in columns if column in counts)
-        print(f"{name:<36}{''.join(cells)}", flush=True)
+        print(f"{name:<40}{''.join(cells)}", flush=True)
 
 
 if __name__ == "__main__":

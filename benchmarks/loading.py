@@ -45,9 +45,12 @@ def _samples(data, repeats, count=40):
     torch.set_num_threads(1)
     times = in_turn([loader("full"), loader("quick")], repeats)
     torch.set_num_threads(threads)
-    names = "full: scans loaded, mixed and voxelised", "quick: slices loaded and voxelised"
+    names = (
+        "full preset: scans loaded, mixed and voxelised",
+        "quick preset: slices loaded and voxelised",
+    )
     for name, own in zip(names, times, strict=True):
-        yield f"{name} a second, one core", summary([count / seconds for seconds in own])
+        yield f"{name} per second, on one core", summary([count / seconds for seconds in own])
 
 
 def _whole_tree(data, root):
@@ -91,6 +94,6 @@ def _evaluation_memory(tree, early=40, late=200):
         )
     peaks = [max(pages[:n]) * os.sysconf("SC_PAGE_SIZE") / 1e6 for n in (early, late)]
     return (
-        f"evaluation: most resident MB in {early} scans and in {late}",
+        f"evaluation: peak resident MB after {early} scans, and after {late}",
         "{:.0f}, {:.0f}".format(*peaks),
     )

@@ -20,10 +20,10 @@ def one_layer(setup):
         yield "one layer: Lightning", "not measured: pip install lightning"
     times = dict(zip(peers, readings(list(peers.values()), 3 * setup.repeats), strict=True))
     for name, own in times.items():
-        yield f"one layer: µs a step, {name}", summary([1e6 * t for t in own], 0)
+        yield f"one layer: µs per step, {name}", summary([1e6 * t for t in own], 0)
     plain = times.pop("a plain loop")
     for name, own in times.items():
-        yield f"one layer: time over a plain loop's, {name}", speedup(plain, own)
+        yield f"one layer: step time of {name} divided by a plain loop's", speedup(plain, own)
 
 
 def growth(setup):
@@ -39,5 +39,7 @@ def growth(setup):
         for size, times in zip(sizes[1:], others, strict=True):
             yield name.format(*size), speedup(first, times)
 
-    yield from compare("time at {} layers over at 30", [(30, 2), (300, 2)])
-    yield from compare("time on {1} replicas over on 2", [(30, 2), (30, 8), (30, 16)])
+    yield from compare("step time with {} blocks divided by step time with 30", [(30, 2), (300, 2)])
+    yield from compare(
+        "step time on {1} replicas divided by step time on 2", [(30, 2), (30, 8), (30, 16)]
+    )

@@ -46,6 +46,6 @@ def stall(repeats):
     stalls, copies = hook.stalls[1:], hook.copies[1:]
     yield f"saving {hook.megabytes:.0f} MB: seconds that training waits", summary(stalls)
     yield (
-        "the same, over a copy to host memory",
+        "that wait divided by the time of a plain copy to host memory",
         summary([s / c for s, c in zip(stalls, copies, strict=True)]),
     )

@@ -13,8 +13,8 @@ def scaling(setup):
         engines = [contenders.engine(workload, devices[:count]) for count in counts]
         times = readings(engines, setup.repeats)
         for count, own in zip(counts, times, strict=True):
-            name = f"{workload.name} on {count}"
-            yield f"{name}: batches a second", summary([count / t for t in own])
+            name = f"{workload.name} on {count} of the devices"
+            yield f"{name}: batches per second", summary([count / t for t in own])
             if count > 1:
                 gains = [count * one / t for one, t in zip(times[0], own, strict=True)]
-                yield f"{name}: over one", summary(gains)
+                yield f"{name}: speed divided by the speed on one", summary(gains)

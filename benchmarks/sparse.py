@@ -20,7 +20,10 @@ def back_ends(data, repeats):
     try:
         dp.sparse.import_minkowski()
     except dp.UsageError:
-        yield f"{NAME}: built-in over MinkowskiEngine", "not measured: run `make minkowski`"
+        yield (
+            f"{NAME}: built-in speed divided by MinkowskiEngine's",
+            "not measured: run `make minkowski`",
+        )
         return
     batches = _scans(data, repeats + 1)
     contenders = {
@@ -37,11 +40,11 @@ def back_ends(data, repeats):
         torch.set_num_threads(threads)
 
     theirs = times.pop("MinkowskiEngine")
-    yield f"{NAME}: seconds a scan on MinkowskiEngine", summary(theirs)
+    yield f"{NAME}: seconds per scan on MinkowskiEngine", summary(theirs)
     for kind in ("built-in fp32", "built-in bf16"):
         ratio = speedup(times[kind], theirs) if kind in times else "not measured: no AVX512-bf16"
-        yield f"{NAME}: speed, {kind} over MinkowskiEngine", ratio
-    yield f"{NAME}: peak memory, built-in fp32 over MinkowskiEngine", _peak_memory(data)
+        yield f"{NAME}: {kind} speed divided by MinkowskiEngine's", ratio
+    yield f"{NAME}: built-in fp32 peak memory divided by MinkowskiEngine's", _peak_memory(data)
 
 
 def _scans(data, count):

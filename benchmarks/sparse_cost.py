@@ -76,9 +76,9 @@ def main(data=None):
     for name, options in {
         "plain layers": {"is_fused": False},
         "fused kernels": {},
-        "fused kernels, graphed": {"cuda_graphs": True},
+        "fused kernels, CUDA graphs": {"cuda_graphs": True},
     }.items():
-        print(f"{name:<24}", counts(batch, **options), flush=True)
+        print(f"{name:<28}", counts(batch, **options), flush=True)
 
 
 if __name__ == "__main__":
