@@ -166,7 +166,10 @@ def _logits(model: nn.Module, batch: Batch) -> Tensor:
     if not isinstance(model, PointVoxelNet):
         return torch.as_tensor(model(*inputs))
     if "point_features" not in batch:
-        raise UsageError("A PointVoxelNet needs SemanticKitti(..., point_features=True).")
+        raise UsageError(
+            'A PointVoxelNet needs "point_features" in its batch. They come from make_sample, or '
+            "from SemanticKitti(..., point_features=True)."
+        )
     return torch.as_tensor(model(*inputs, batch["point_features"], batch["point_voxel"])["logits"])
 
 

@@ -45,13 +45,6 @@ class Findings:
                 "Replicas don't compute what the model does. Look for state that one batch leaves "
                 "for the next, or for a global or cached tensor that replicas share.",
             )
-        elif self.differs_as_one_batch:
-            yield (
-                "sharding",
-                "The loss over shards is not the loss over one batch. Unless another problem "
-                "explains it, it compares samples (Dice, contrastive, mining): wrap it in "
-                "dp.WholeBatch. Indices into a batch also cause this, and are harmless.",
-            )
         if names := list(dict.fromkeys(name for each in self.results for name in each.diverged)):
             yield "state", divergence.describe(names)
 
@@ -62,6 +55,15 @@ class Findings:
         if inexact := list(inexactness(runner, as_in_training)):
             yield "inexact", " ".join(inexact)
         yield from self._uneven_shards()
+        # This comes last, because the problems above are more specific causes of the same symptom.
+        if self.differs_as_one_batch and not self.differs_in_sequence:
+            yield (
+                "sharding",
+                "The gradient depends on how the samples are divided among the devices. Fix any "
+                "problem above first. If this one remains, the loss compares samples (Dice, "
+                "contrastive, mining): wrap it in dp.WholeBatch. Indices into a batch also cause "
+                "this, and are harmless.",
+            )
 
     def _uneven_shards(self) -> Iterator[tuple[str, str]]:
         rounds = [each.rounds[0] for each in self.results if each.rounds[0]]
