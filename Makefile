@@ -63,6 +63,7 @@ lint: $(INSTALLED)
 # The manual as a site, in build/site. A broken link or anchor is an error.
 docs: $(INSTALLED)
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	@echo "To read it with search: $(BIN)/python -m http.server --bind 127.0.0.1 -d build/site"
 
 # make bench [DATA=DIR] [DEVICES=0,1,2,3] [ONLY="scaling overhead"]
 BENCH = -m benchmarks $(if $(DATA),--data "$(DATA)") $(if $(DEVICES),--devices $(DEVICES))

@@ -2,7 +2,7 @@ site_name: dpengine
 site_description: Train a PyTorch model on all of a machine's GPUs from one process
 site_dir: build/site
 strict: true
-use_directory_urls: false # so that the site opens from a folder, without a server
+use_directory_urls: false # so that the pages also open from a folder; only search needs a server
 
 nav:
   - Home: index.md

@@ -10,7 +10,7 @@ NEEDED = ["torch", "numpy", "tqdm", "tensorboardX", "yaml", "PIL", "pytest"]
 
 def run_tests():
     """Whether they passed, and pytest's closing line."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", "--as-installed"]
     # Another torch may warn of other things, and pytest-timeout may be missing.
     result = subprocess.run(
         [*command, "-o", "filterwarnings="], capture_output=True, text=True, timeout=1800

@@ -29,11 +29,30 @@ def pytest_addoption(parser):
     parser.addoption("--simulated", action="store_true", help="run only on simulated devices")
     parser.addoption("--gpus", action="append", help="a list for `devices`, such as 2,1 or 0,cpu")
     parser.addoption("--require-minkowski", action="store_true", help="fail, not skip, without it")
+    parser.addoption("--as-installed", action="store_true", help="skip files that lack a package")
 
 
 def pytest_configure(config):
     if config.getoption("simulated"):
         simulator.install()
+
+
+class OptionalModule(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            missing = error.__cause__.name if isinstance(error.__cause__, ImportError) else None
+            if missing and not missing.startswith(("dpengine", "tests", "torch.")):
+                pytest.skip(f"needs {missing}", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    """For `make gpu-check`, which can't install the extras. One failed import would stop it all."""
+    if parent.config.getoption("as_installed"):
+        return OptionalModule.from_parent(parent, path=module_path)
+    return None
 
 
 def pytest_generate_tests(metafunc):

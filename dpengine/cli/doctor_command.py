@@ -44,7 +44,10 @@ def run(args: Namespace) -> int:
     _table(["Mode", "Result"], ((each.mode, each.text) for each in results))
 
     batch_size = args.batch_size or (4 if devices[0] == CPU else 64)
-    print(f"Images a second, and in brackets over the plain loop's, at {batch_size} a device:\n")
+    print(
+        f"Images per second, with {batch_size} on each device. In brackets is that speed divided "
+        "by the plain loop's:\n"
+    )
     _table(["Devices", "Eager", "Graphed"], scaling.rows(devices, batch_size, args.seconds))
     return int(any(each.has_failed for each in results))
 
