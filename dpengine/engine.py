@@ -57,8 +57,9 @@ class Engine:
     """Trains a model on several devices from one process.
 
     Each device runs a replica of the model on its own batch. The Engine sums the replicas'
-    gradients and updates your model. Only `model` is replicated, so put teachers and adapters
-    inside it. A trainable parameter from outside the model that reaches the loss is an error.
+    gradients and updates your model. Only `model` and the criterion in `loss` are replicated, so
+    put teachers and adapters inside the model. A trainable parameter from anywhere else that
+    reaches the loss is an error.
 
     With neither `step` nor `loss`, each batch must be a mapping. The Engine then calls
     `model(**batch)`, and the model returns the loss.
