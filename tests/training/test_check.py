@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import dpengine as dp
+import dpengine.minkowski as ME
 from tests.oracle import cross_entropy, engine_for, joined, labelled, mlp, twins
 from tests.training.test_whole_batch import dice
 
@@ -184,3 +185,34 @@ def test_an_rnn_in_eval_mode_does_not_use_cudnn(monkeypatch):
     assert not problems(nn.GRU(5, 3, num_layers=2, dropout=0.5), step=step)
     assert seen == {(True, True), (False, False)}
     assert torch.backends.cudnn.enabled
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_norm_is_no_problem_in_a_step_that_draws_noise(norm):
+    def step(model, batch):
+        x, labels = batch
+        return dp.counted(F.cross_entropy, model(x + torch.randn_like(x)), labels)
+
+    model = nn.Sequential(norm(nn.Linear(5, 8)), nn.Linear(8, 3)).double()
+    report = engine_for(model, step=step).check(EVEN)
+    assert report.ok, report
+    assert report.in_sequence < 1e-12
+    assert "not compared as one" in " ".join(report.notes)
+    assert all(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize("clouds", [(1, 1), (2, 1)])
+def test_float_coordinates_of_a_single_cloud_are_joined_as_clouds(clouds):
+    def batch(count):
+        points = [torch.rand(40, 3) * 4 for _ in range(count)]
+        coordinates = ME.utils.batched_coordinates(points, dtype=torch.float32)
+        return coordinates, torch.randn(40 * count, 2).double(), torch.randint(3, (40 * count,))
+
+    def step(model, batch):
+        field = ME.TensorField(batch[1], batch[0])
+        return dp.counted(F.cross_entropy, model(field.sparse()).slice(field).F, batch[2])
+
+    model = ME.MinkowskiConvolution(2, 3, kernel_size=3, dimension=3).double()
+    report = engine_for(model, step=step).check([batch(count) for count in clouds])
+    assert report.ok, report
+    assert report.as_one_batch < 1e-12

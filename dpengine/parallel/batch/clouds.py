@@ -8,6 +8,8 @@ from torch import Tensor
 from dpengine.parallel.batch.registry import BatchType
 from dpengine.parallel.device.transfer import to_device
 
+_FEWEST_POINTS = 16
+
 
 def count(coordinates: Tensor) -> int:
     return int(coordinates[:, 0].max()) + 1 if len(coordinates) else 0
@@ -44,11 +46,22 @@ def look_like_coordinates(array: Tensor, name: str = "") -> bool:
         numbers = array[:, 0].cpu().unique().tolist()
     elif array.dtype in (torch.int64, torch.float32, torch.float64):
         numbers, points = array[:, 0].detach().cpu().unique_consecutive(return_counts=True)
-        if len(numbers := numbers.tolist()) < 2 or ("coord" not in name and points.min() < 16):
+        if len(numbers := numbers.tolist()) < 2 or (
+            "coord" not in name and points.min() < _FEWEST_POINTS
+        ):
             return False
     else:
         return False
     return len(numbers) < len(array) and numbers == list(range(len(numbers)))
+
+
+def look_like_one_cloud(array: Tensor) -> bool:
+    """Whether this could be a batch of one cloud: numbered 0, and several voxels wide."""
+    if array.ndim != 2 or len(array) < _FEWEST_POINTS or not 3 <= array.shape[1] <= 5:
+        return False
+    if array.dtype not in (torch.int64, torch.float32, torch.float64):
+        return False
+    return bool(not array[:, 0].any() and (array[:, 1:].amax(0) - array[:, 1:].amin(0) > 1).any())
 
 
 def _renumber(coordinates: Tensor, shift: int) -> Tensor:

@@ -127,7 +127,7 @@ class _Comparison:
 
     def conclude(self) -> None:
         unreached = [x.removeprefix("model.") for x in self._trainable if x not in self._reached]
-        # Spectral norm advances with each call, so it differs in sequence and is still exact.
+        # State that advances with each call differs in sequence, and may still be exact.
         is_suspect = self._differs_as_one_batch or any(each.diverged for each in self._results)
         is_exact = self._was_compared_as_one and not is_suspect
         differs = self._differs_in_sequence and not is_exact, self._differs_as_one_batch
@@ -150,9 +150,12 @@ class _Comparison:
         ]
         is_mixed = len({device.type for device in self._runner.replicas.devices}) > 1
         with reference.undone(self._learner), ExitStack() as stack:
-            if synced and len(shards) > 1:  # one device can't sync batches that come in sequence
-                for layer in synced:
-                    layer.eval()
+            # One device can't sync batches that come in sequence, and would advance a spectral
+            # norm once for each of them.
+            stateful = [*synced, *reference.spectral_norms(self._learner)]
+            if stateful and len(shards) > 1:
+                for layer in stateful:
+                    layer.training = False
                 if any(layer.running_mean is None for layer in synced):
                     return False
                 _, grads = self._in_parallel(batches)
@@ -191,7 +194,9 @@ class _Comparison:
                 return self._note(f"The step function can't take the batches as one ({error!r}).")
             if drew:
                 return self._note(
-                    "The step function is random even in eval mode, so one batch would differ."
+                    "The step function is random even in eval mode, so the batches were not "
+                    "compared as one, and a wrong count would go unnoticed. For that comparison, "
+                    "put the random numbers into the batch."
                 )
             difference = _difference(grads, expected)
             self._report.as_one_batch = max(self._report.as_one_batch or 0, difference)

@@ -61,8 +61,9 @@ class Findings:
                 "sharding",
                 "The gradient depends on how the samples are divided among the devices. Fix any "
                 "problem above first. If this one remains, the loss compares samples (Dice, "
-                "contrastive, mining): wrap it in dp.WholeBatch. Indices into a batch also cause "
-                "this, and are harmless.",
+                "contrastive, mining): wrap it in dp.WholeBatch. A batch that holds row or cloud "
+                "numbers can also be joined wrongly by this check, while training is right. Wrap "
+                "coordinates in dp.Clouds.",
             )
 
     def _uneven_shards(self) -> Iterator[tuple[str, str]]:

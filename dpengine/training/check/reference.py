@@ -62,6 +62,13 @@ def nudge_weights(model: nn.Module, seed: int) -> None:
             weight.data.addcmul_(weight.data, shares.to(weight.device, weight.dtype))
 
 
+def spectral_norms(model: nn.Module) -> Iterator[nn.Module]:
+    """Both of torch's versions keep their vector in a buffer whose name ends in "_u"."""
+    for module in model.modules():
+        if any(name.endswith("_u") for name, _ in module.named_buffers(recurse=False)):
+            yield module
+
+
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """Compute float32 with all of its 23 bits. TF32, cuDNN's default, keeps only ten."""
@@ -136,6 +143,8 @@ def as_one(batches: Sequence[Any]) -> Any:
 
 
 def _marked(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor) and clouds.look_like_coordinates(leaf):
+    if not isinstance(leaf, Tensor):
+        return leaf
+    if clouds.look_like_coordinates(leaf) or clouds.look_like_one_cloud(leaf):
         return Clouds(leaf)
-    return Shared(leaf) if isinstance(leaf, Tensor) and not leaf.ndim else leaf
+    return leaf if leaf.ndim else Shared(leaf)
