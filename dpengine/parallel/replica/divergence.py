@@ -138,7 +138,8 @@ def describe(names: Sequence[str]) -> str:
     return (
         f"Forward leaves different values on each replica in {listed(names)}. Only the first "
         "replica's are kept, and the others get them at the next step. To count or measure over "
-        "all samples, return a dp.Sum or dp.Mean, and update the model from a hook."
+        "all samples, return a dp.Sum or dp.Mean. If the model needs the value, compute it from "
+        "dp.all_gather or dp.all_sum."
     )
 
 

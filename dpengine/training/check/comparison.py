@@ -37,6 +37,8 @@ _TOLERANCES = {torch.float64: 1e-6, torch.float32: 5e-3}
 _NOISE_MARGIN = 3
 _NOISE_TRIALS = 4
 
+_OTHER_DRAWS = " With split=True, another number of devices draws other numbers in training."
+
 Grads = dict[str, Tensor]
 
 
@@ -162,7 +164,8 @@ class _Comparison:
             drew, expected = self._alone(shards)
             if self._runner.has_called_collectives and len(shards) > 1:
                 self._note(
-                    "The step function joins the batches, so they were not compared in sequence."
+                    "The replicas share values through dp.all_gather or dp.all_sum, so the batches "
+                    "were not compared in sequence."
                 )
                 return drew
             if drew and is_mixed:  # each type of device draws other numbers from the same seed
@@ -182,7 +185,10 @@ class _Comparison:
     def _compare_as_one_batch(self, batches: Sequence[Any], grads: Grads | None) -> None:
         whole = reference.as_one(batches)
         if whole is None:
-            return self._note("The batches differ in shape, so they were not compared as one.")
+            return self._note(
+                "The batches differ in shape, so they were not compared as one, and a wrong count "
+                "would go unnoticed. For that comparison, pass batches that are padded alike."
+            )
         shards, is_random = [Shard(whole, 1)], grads is None
         with reference.undone(self._learner), ExitStack() as stack:
             try:
@@ -197,6 +203,11 @@ class _Comparison:
                     "The step function is random even in eval mode, so the batches were not "
                     "compared as one, and a wrong count would go unnoticed. For that comparison, "
                     "put the random numbers into the batch."
+                )
+            if is_random:
+                self._note(
+                    "The model draws random numbers, so it was compared as one batch in eval mode."
+                    + _OTHER_DRAWS * self._runner.sharder.split
                 )
             difference = _difference(grads, expected)
             self._report.as_one_batch = max(self._report.as_one_batch or 0, difference)

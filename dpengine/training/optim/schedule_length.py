@@ -51,7 +51,8 @@ def advice_on(scheduler: object, run: RunLength) -> str | None:
             f"{kind} seems to count batches, of which this run has {run.batches}. A step takes "
             f"several batches, so the run ends after {run.steps} steps, before the schedule does. "
             "Pass scheduler=lambda optimizer, total_steps: ..., and size the schedule by "
-            "total_steps."
+            "total_steps. To keep the steps and the batch size of one device instead, pass "
+            "split=True."
         )
     return None
 
