@@ -11,7 +11,8 @@ cd "$work"
 
 git clone -q "$checkout" source
 "$python" -m build --outdir dist source > build.log 2>&1 || { cat build.log; exit 1; }
-if grep -i warning build.log; then
+# The lines that list files are left out, because a file's name may have that word.
+if grep -Ev '^(copying|adding) ' build.log | grep -i warning; then
     exit 1
 fi
 "$python" -m zipfile -l dist/*.whl | grep dpengine/py.typed > /dev/null
