@@ -10,10 +10,10 @@ from dpengine.kitti.recipe import Recipe
 from dpengine.lidar import features, files
 from dpengine.lidar.formats import PointCloud
 from dpengine.log import logger
+from dpengine.sparse.models.minkunet import COARSEST_STRIDE
 
 _SENSOR_RANGE = 100.0  # metres
 _GROUND_QUANTILE = 0.05
-_COARSEST_STRIDE = 16
 _POINTS_TO_SAMPLE = 20_000
 
 
@@ -27,7 +27,7 @@ class CloudAsScans:
     """
 
     def __init__(self, cloud: PointCloud, recipe: Recipe, is_scale_stated: bool) -> None:
-        self.cloud, self._grid = cloud, recipe.voxel_size * _COARSEST_STRIDE
+        self.cloud, self._grid = cloud, recipe.voxel_size * COARSEST_STRIDE
         remission_max, constant = recipe.remission_max, recipe.constant_remission
         self._scale = remission_max if is_scale_stated else cloud.intensity_max or remission_max
         self._intensity = cloud.intensity

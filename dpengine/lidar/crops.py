@@ -12,10 +12,9 @@ from torch.utils.data import Dataset
 from dpengine.errors import UsageError, require_positive
 from dpengine.lidar.classified import checked_classes
 from dpengine.lidar.dataset import LEAST_SHARE
+from dpengine.sparse.models.minkunet import COARSEST_STRIDE
 from dpengine.sparse.samples import make_sample
 from dpengine.sparse.voxels import IGNORED
-
-_COARSEST_STRIDE = 16  # MinkUNet's
 
 
 class RandomCrops(Dataset[dict[str, Tensor]]):
@@ -90,7 +89,7 @@ class RandomCrops(Dataset[dict[str, Tensor]]):
         x, y, z = (cloud.positions[rows] - centre).T
         turned = np.stack([x * cos - y * sin, (x * sin + y * cos) * (-1) ** (mirror < 0.5), z], 1)
         # Or the grid would always have a corner on the centre, which is most often on the ground.
-        turned += np.multiply(shift, _COARSEST_STRIDE * self._voxel_size)
+        turned += np.multiply(shift, COARSEST_STRIDE * self._voxel_size)
         return make_sample(turned, cloud.features[rows], self._voxel_size, cloud.classes[rows])
 
     def class_weights(self, classes: int, balance: float = 0.5) -> Tensor:

@@ -9,6 +9,7 @@ from dpengine.parallel.batch.registry import BatchType
 from dpengine.parallel.device.transfer import to_device
 
 _FEWEST_POINTS = 16
+_OTHER_DTYPES = (torch.int64, torch.float32, torch.float64)  # coordinates are usually int32
 
 
 def count(coordinates: Tensor) -> int:
@@ -40,11 +41,11 @@ def look_like_coordinates(array: Tensor, name: str = "") -> bool:
     Other dtypes than int32 are common in other data, so they need several clouds in order, and
     either a telling name or more rows than chance would put in order.
     """
-    if array.ndim != 2 or len(array) < 2 or not 3 <= array.shape[1] <= 5:
+    if not _has_coordinate_rows(array, least=2):
         return False
     if array.dtype == torch.int32:
         numbers = array[:, 0].cpu().unique().tolist()
-    elif array.dtype in (torch.int64, torch.float32, torch.float64):
+    elif array.dtype in _OTHER_DTYPES:
         numbers, points = array[:, 0].detach().cpu().unique_consecutive(return_counts=True)
         if len(numbers := numbers.tolist()) < 2 or (
             "coord" not in name and points.min() < _FEWEST_POINTS
@@ -57,11 +58,14 @@ def look_like_coordinates(array: Tensor, name: str = "") -> bool:
 
 def look_like_one_cloud(array: Tensor) -> bool:
     """Whether this could be a batch of one cloud: numbered 0, and several voxels wide."""
-    if array.ndim != 2 or len(array) < _FEWEST_POINTS or not 3 <= array.shape[1] <= 5:
-        return False
-    if array.dtype not in (torch.int64, torch.float32, torch.float64):
+    if not _has_coordinate_rows(array, least=_FEWEST_POINTS) or array.dtype not in _OTHER_DTYPES:
         return False
     return bool(not array[:, 0].any() and (array[:, 1:].amax(0) - array[:, 1:].amin(0) > 1).any())
+
+
+def _has_coordinate_rows(array: Tensor, least: int) -> bool:
+    """Whether it has so many rows, each as wide as a cloud's number and two to four axes."""
+    return array.ndim == 2 and len(array) >= least and 3 <= array.shape[1] <= 5
 
 
 def _renumber(coordinates: Tensor, shift: int) -> Tensor:

@@ -50,6 +50,9 @@ PLANS = {
     "34C": Plan((2, 3, 4, 6, 2, 2, 2, 2), (32, 64, 128, 256, 256, 128, 96, 96)),
 }
 
+COARSEST_STRIDE = 16
+"""That of the lowest level, in voxels."""
+
 _ENCODER = [(f"conv{n}p{2 ** (n - 1)}s2", f"bn{n}", f"block{n}") for n in range(1, 5)]
 _DECODER = [(f"convtr{n}p{2 ** (8 - n)}s2", f"bntr{n}", f"block{n + 1}") for n in range(4, 8)]
 _MAPS = [
@@ -57,7 +60,7 @@ _MAPS = [
     *(MapKey(stride, 2 * stride, 2, 1) for stride in (1, 2, 4, 8)),
 ]
 """Those of all layers but the stem."""
-_COARSE_OUTPUTS = {4: 16, 6: 4}
+_COARSE_OUTPUTS = {4: COARSEST_STRIDE, 6: 4}
 """The stages that the multi-scale head reads besides the last, with their strides."""
 
 
